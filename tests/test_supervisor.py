@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,16 @@ import pytest
 
 import embedshard as es
 from embedshard_server import children, supervisor
-from tests.cli.processes import DEVICES, children_of, python, read_until, running, still_running_after_a_while
+from embedshard_server.activity import Activity
+from tests.cli.processes import (
+    DEVICES,
+    ROOT,
+    children_of,
+    python,
+    read_until,
+    running,
+    still_running_after_a_while,
+)
 
 # No __main__ guard; the server starts in a thread that ends; a fork exits, and another outlives the script.
 AWKWARD_SCRIPT = """
@@ -25,6 +36,24 @@ if os.fork() == 0:
     os._exit(0)
 print(es.connect(server.address).tables(), *server.pids, flush=True)
 sys.stdin.read()
+"""
+CHILD = """
+import ctypes, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+from embedshard_server.children import Parent
+parent = Parent()
+parent.send({"ready": True})
+signal.sigwait([signal.SIGTERM])
+"""
+COMPUTE = "end = time.monotonic() + 2\nwhile time.monotonic() < end: pass"
+OPTIMIZERS = (ROOT / "tests/kernels/own_optimizers.py").read_text()
+DEADLOCK = "ctypes.PyDLL(None).sleep(1000)"  # PyDLL keeps the GIL
+HANG_IN_SHARD_1 = """
+import sys, time
+frame = sys._getframe()
+while "config" not in frame.f_locals:
+    frame = frame.f_back
+time.sleep(1000 * frame.f_locals["config"].index)
 """
 
 
@@ -66,19 +95,99 @@ def test_shard_that_dies_while_starting_is_named_and_none_is_left(tmp_path, monk
     assert children_of(os.getpid()) <= before
 
 
-def test_start_has_a_deadline(monkeypatch):
-    monkeypatch.setattr(supervisor, "_START_TIMEOUT", 0.001)
+@pytest.fixture
+def impatient(monkeypatch):
+    """Shortens the limits on a child that does nothing to one second."""
+    monkeypatch.setattr(children, "_SAMPLE_INTERVAL", 0.1)
+    monkeypatch.setattr(children, "FREEZE_TIMEOUT", 1.0)
+    for module in (children, supervisor):
+        monkeypatch.setattr(module, "STALL_TIMEOUT", 1.0)
+
+
+@pytest.fixture
+def child_running(tmp_path, monkeypatch):
+    """`child_running(code)` is a child that has said that it is ready, and runs `code` once it gets SIGTERM."""
+    monkeypatch.syspath_prepend(tmp_path)
+    started = []
+
+    def start(code):
+        (tmp_path / "program.py").write_text(CHILD + code)
+        started.append(child := children.Child("worker", "program"))
+        assert child.receive() == {"ready": True}
+        return child
+
+    yield start
+    for child in started:
+        child.process.kill()
+        child.process.wait()
+
+
+def test_start_that_computes_outlasts_the_limit(tmp_path, impatient):
+    (tmp_path / "slow.py").write_text(f"import time\n{COMPUTE}\n{OPTIMIZERS}")
+    with es.local(devices="cpu", optimizers=[tmp_path / "slow.py"]) as server:
+        assert running(server.pids)
+
+
+def test_start_that_hangs_fails_and_names_the_shard_that_hangs(tmp_path, impatient):
+    (tmp_path / "hangs.py").write_text(HANG_IN_SHARD_1 + OPTIMIZERS)
     before = children_of(os.getpid())
-    with pytest.raises(es.Unavailable, match="shard 0 has not got on with its start"):
-        es.local(shards=2, devices="cpu")
+    with pytest.raises(es.Unavailable, match="shard 1 made no progress for 1 s while it was starting"):
+        es.local(shards=2, devices="cpu", optimizers=[tmp_path / "hangs.py"])
     assert children_of(os.getpid()) <= before
 
 
-def test_frozen_child_is_killed(monkeypatch):
-    monkeypatch.setattr(children, "_STOP_TIMEOUT", 0.3)
-    child = children.Child("shard 0", "embedshard_server.shard_process")
+def test_process_that_gets_almost_no_cpu_is_still_working():
+    core = {min(os.sched_getaffinity(0))}
+    hog, starved = (
+        subprocess.Popen(
+            [sys.executable, "-S", "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
+        )
+        for _ in range(2)
+    )
+    with hog, starved:
+        try:
+            for process in (hog, starved):
+                process.stdout.readline()
+                os.sched_setaffinity(process.pid, core)
+            os.sched_setscheduler(starved.pid, os.SCHED_IDLE, os.sched_param(0))
+            activity = Activity(starved.pid)
+            assert all(activity.has_worked() for _ in range(20))
+            starved.send_signal(signal.SIGSTOP)
+            hog.kill()
+            os.waitpid(starved.pid, os.WUNTRACED)
+            assert not activity.has_worked()
+        finally:
+            hog.kill()
+            starved.kill()
+
+
+def test_wait_for_a_message_lasts_while_the_child_computes_and_no_longer(child_running, impatient):
+    child = child_running(f"{COMPUTE}\nparent.send({{'done': True}})\ntime.sleep(1000)")
+    child.process.terminate()
+    assert children.next_message([child], 1.0) == (child, {"done": True})
+    with pytest.raises(es.Unavailable, match="worker made no progress for 1 s"):
+        children.next_message([child], 1.0)
+
+
+def test_child_that_is_slow_to_stop_may_finish_even_if_it_was_suspended(child_running):
+    child = child_running("time.sleep(5.5)")
     child.process.send_signal(signal.SIGSTOP)
-    os.waitpid(child.process.pid, os.WUNTRACED)
-    monkeypatch.setattr(child.process, "terminate", lambda: None)  # as if it ignored SIGTERM
+    children.stop_children([child])
+    assert child.process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "limit"),
+    [
+        (DEADLOCK, "FREEZE_TIMEOUT"),
+        ("time.sleep(1000)", "STALL_TIMEOUT"),
+        ("while True: pass", "_LONGEST_STOP"),
+    ],
+    ids=["deadlock", "endless wait", "endless loop"],
+)
+def test_child_that_is_stuck_while_it_stops_is_killed(child_running, monkeypatch, code, limit):
+    monkeypatch.setattr(children, "_SAMPLE_INTERVAL", 0.1)
+    monkeypatch.setattr(children, limit, 0.5)
+    child = child_running(code)
     children.stop_children([child])
     assert child.process.returncode == -signal.SIGKILL

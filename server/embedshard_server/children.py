@@ -1,7 +1,7 @@
 """Child processes that run one of this package's modules and never outlive their parent.
 
 Parent and child talk in JSON messages over a private socket pair, so nothing secret is in `ps`.
-`Child` is the parent's end and `Parent` the child's.
+`Child` is the parent's end and `Parent` the child's. The child also sends a heartbeat, on an eventfd.
 """
 
 import contextlib
@@ -21,11 +21,16 @@ from typing import Any, NoReturn
 
 import embedshard
 from embedshard.errors import Error, Unavailable
+from embedshard_server.activity import Activity
 
 Message = dict[str, Any]
 
-_STOP_TIMEOUT = 5.0  # from SIGTERM to SIGKILL
-_ORPHAN_CHECK_INTERVAL = 0.2
+STALL_TIMEOUT = 180.0  # for a child that starts or stops to do no work at all
+FREEZE_TIMEOUT = 15.0  # for a child to send no heartbeat and do no work either
+_LONGEST_STOP = 3600.0  # even for a child that works, since it may be in an endless loop
+_EXIT_TIMEOUT = 5.0  # for a process that is already ending, or whose parent was killed
+_HEARTBEAT_INTERVAL = 0.2
+_SAMPLE_INTERVAL = 1.0
 
 # Defaults only: a variable that the operator has set wins.
 _TUNING = {
@@ -46,11 +51,13 @@ class Child:
     def __init__(self, name: str, module: str, *, import_from_cwd: bool = False) -> None:
         self.name = name
         ours, theirs = socket.socketpair()
+        self.heartbeats = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", 0)  # noqa: SIM115
+        descriptors = [theirs.fileno(), self.heartbeats.fileno()]
         with ours, theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-m", module, *map(str, descriptors), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 env={**_TUNING, **os.environ, "PYTHONPATH": _import_path(import_from_cwd)},
                 start_new_session=True,  # the terminal's Ctrl-C is for the parent, which stops us in order
             )
@@ -72,12 +79,43 @@ class Child:
 
     def _ending(self) -> str:
         try:
-            status = self.process.wait(_STOP_TIMEOUT)
+            status = self.process.wait(_EXIT_TIMEOUT)
         except subprocess.TimeoutExpired:
             return "stopped answering"
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"
+
+
+class Progress:
+    """Measures for how long a child has been idle, and for how long it has sent no heartbeat.
+
+    Time counts only while `update` is being called. A pause of this process, or of the whole machine, is therefore
+    never held against the child. Use one instance for a child at a time, because reading heartbeats consumes them.
+    """
+
+    def __init__(self, child: Child) -> None:
+        self.child = child
+        self.idle_seconds = self.silent_seconds = 0.0
+        self._activity = Activity(child.process.pid)
+        self._sampled = time.monotonic()
+
+    def update(self, *, heartbeat_is_progress: bool = False) -> None:
+        """Call this at least once a second. With `heartbeat_is_progress` it costs a healthy child only one read."""
+        if (elapsed := time.monotonic() - self._sampled) < _SAMPLE_INTERVAL:
+            return
+        self._sampled += elapsed
+        elapsed = min(elapsed, 2 * _SAMPLE_INTERVAL)
+        heard = self.child.heartbeats.read(8)
+        self.silent_seconds = 0.0 if heard else self.silent_seconds + elapsed
+        worked = (heard and heartbeat_is_progress) or self._activity.has_worked()
+        self.idle_seconds = 0.0 if worked else self.idle_seconds + elapsed
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the child is stopped or deadlocked. A wait for a disk does not count, since no restart helps it."""
+        stuck = min(self.idle_seconds, self.silent_seconds) >= FREEZE_TIMEOUT
+        return stuck and not self._activity.waits_for_device
 
 
 def ready_children(children: Sequence[Child], timeout: float | None) -> list[Child]:
@@ -89,42 +127,69 @@ def ready_children(children: Sequence[Child], timeout: float | None) -> list[Chi
 
 
 def next_message(
-    children: Sequence[Child], timeout: float | None, *, watching: Sequence[Child] = ()
+    children: Sequence[Child], timeout: float, *, watching: Sequence[Child] = ()
 ) -> tuple[Child, Message]:
-    """Wait for a message from any of the children; raise as soon as one of them, or of `watching`, ends."""
-    for child in ready_children([*watching, *children], timeout):
-        return child, child.receive()
+    """Wait for a message from any of the children; raise as soon as one of them, or of `watching`, ends.
+
+    It also raises once none of them has done any work for `timeout` seconds.
+    """
+    everyone = [*watching, *children]
+    activities = [Activity(child.process.pid) for child in everyone]
+    idle_seconds = 0.0
+    while idle_seconds < timeout:
+        for child in ready_children(everyone, _SAMPLE_INTERVAL):
+            return child, child.receive()
+        worked = [activity.has_worked() for activity in activities]
+        idle_seconds = 0.0 if any(worked) else idle_seconds + _SAMPLE_INTERVAL
     names = ", ".join(child.name for child in children)
-    raise Unavailable(f"{names} did not answer within {timeout:.0f} s")
+    raise Unavailable(f"{names} made no progress for {timeout:.0f} s")
 
 
 def stop_children(children: Sequence[Child]) -> None:
-    """Ask the children to end, kill those that do not (at once, on a second Ctrl-C), and reap them all."""
-    deadline = time.monotonic() + _STOP_TIMEOUT
+    """Ask the children to end, wait while they finish, and reap them all.
+
+    A child is killed only if it is stuck, or if this wait is interrupted, as by a second Ctrl-C.
+    """
+    deadline = time.monotonic() + _LONGEST_STOP
     try:
         for child in children:
             child.process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            for child in children:
-                child.process.wait(deadline - time.monotonic())
+            child.process.send_signal(signal.SIGCONT)  # a stopped process handles no other signal
+        ending = [Progress(child) for child in children if child.process.poll() is None]
+        while ending and time.monotonic() < deadline:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                ending[0].child.process.wait(_SAMPLE_INTERVAL)
+            for progress in ending:
+                progress.update()
+            ending = [
+                progress
+                for progress in ending
+                if progress.child.process.poll() is None
+                and not progress.is_frozen
+                and progress.idle_seconds < STALL_TIMEOUT
+            ]
     finally:
         for child in children:
             child.process.kill()
         for child in children:
             child.channel.close()
+            child.heartbeats.close()
             with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver; nothing more to try
-                child.process.wait(_STOP_TIMEOUT)
+                child.process.wait(_EXIT_TIMEOUT)
 
 
 class Parent:
     """The process that started this one. Once constructed, its end is also ours."""
 
     def __init__(self) -> None:
-        descriptor, pid = map(int, sys.argv[1:])
+        descriptor, heartbeats, pid = map(int, sys.argv[1:])
+        os.set_inheritable(heartbeats, False)
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._channel = _channel(self._socket)
-        threading.Thread(target=_end_with, args=(pid,), name="orphan-check", daemon=True).start()
+        threading.Thread(
+            target=_beat_until_orphaned, args=(heartbeats, pid), name="heartbeat", daemon=True
+        ).start()
 
     def send(self, message: Mapping[str, Any]) -> None:
         try:
@@ -163,13 +228,14 @@ def _channel(end: socket.socket) -> Connection:
     return Connection(os.dup(end.fileno()))
 
 
-def _end_with(parent: int) -> None:
+def _beat_until_orphaned(heartbeats: int, parent: int) -> None:
     # The usual ways fall short: a process that the parent forked holds the socket open after the
     # parent's death, and PR_SET_PDEATHSIG fires as soon as the thread that started us ends.
     while os.getppid() == parent:
-        time.sleep(_ORPHAN_CHECK_INTERVAL)
+        os.eventfd_write(heartbeats, 1)
+        time.sleep(_HEARTBEAT_INTERVAL)
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_STOP_TIMEOUT)
+    time.sleep(_EXIT_TIMEOUT)
     os._exit(1)
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from embedshard.errors import Conflict, Error, Unavailable
-from embedshard_server.children import Child, ready_children, stop_children
+from embedshard_server.children import STALL_TIMEOUT, Child, Progress, ready_children, stop_children
 from embedshard_server.config import ShardConfig
 from embedshard_server.durability.folder import DataFolder
 from embedshard_server.logs import event
@@ -20,7 +20,6 @@ from embedshard_server.metrics.port import MetricsPort
 from embedshard_server.metrics.scrapes import Scrapes
 from embedshard_server.placement import place_shards
 
-_START_TIMEOUT = 180.0  # without a sign of progress; a first start opens the GPU and compiles
 _POLL = 0.1
 # A shard that keeps ending by itself has a fault that restarts do not cure.
 _MOST_FAILURES, _FAILURE_WINDOW = 5, 60.0
@@ -43,7 +42,8 @@ class Supervisor:
         self._configs = list(configs)
         self._data: DataFolder | None = None  # from `start`, and locked until `stop`
         self._devices: dict[int, str] = {}
-        self._starting: dict[int, float] = {}  # when each shard that does not serve yet was last heard from
+        self._starting: dict[int, Progress] = {}  # the shards that do not serve yet
+        self._bound: set[int] = set()  # those of them that have reported their port
         self._failures: list[list[float]] = [[] for _ in configs]
         self._failed_starts = [0] * len(configs)  # in a row
         self._stopping = threading.Event()
@@ -124,27 +124,36 @@ class Supervisor:
             import_from_cwd=bool(config.optimizer_modules),
         )
         child.send(dataclasses.asdict(config))
-        self._starting[index] = time.monotonic()
+        self._starting[index] = Progress(child)
+        self._bound.discard(index)
         return child
 
     def _news(self) -> list[int]:
         """The shards that have said something, or ended."""
-        for index, heard in self._starting.items():
-            if time.monotonic() - heard > _START_TIMEOUT:
-                raise Unavailable(
-                    f"{self.children[index].name} has not got on with its start for {_START_TIMEOUT:.0f} s"
-                )
+        self._check_starts()
         serving = (index for index in range(len(self.children)) if index not in self._starting)
         self._scrapes.ask({self._configs[index].index: self.children[index] for index in serving})
         return [self.children.index(child) for child in ready_children(self.children, _POLL)]
+
+    def _check_starts(self) -> None:
+        """Raise if no shard that is starting does any work. One may be idle while it waits for the others."""
+        for progress in self._starting.values():
+            progress.update()
+        if min((progress.idle_seconds for progress in self._starting.values()), default=0) >= STALL_TIMEOUT:
+            stuck = self.children[min(self._starting.keys() - self._bound or self._starting)]
+            raise Unavailable(
+                f"{stuck.name} made no progress for {STALL_TIMEOUT:.0f} s while it was starting"
+            )
 
     def _hear(self, index: int) -> None:
         message = self.children[index].receive()
         if "readings" in message:
             self._scrapes.hear(self._configs[index].index, message["readings"])
             return
-        self._starting = dict.fromkeys(self._starting, time.monotonic())  # shards wait for each other's ports
+        if index in self._starting:
+            self._starting[index].idle_seconds = 0.0
         if "port" in message:
+            self._bound.add(index)
             self._configs[index] = dataclasses.replace(self._configs[index], port=message["port"])
             restarted = index in self._devices
             self._devices[index] = message["device"]
