@@ -159,6 +159,37 @@ def test_dropping_the_last_table_of_a_kind_gives_its_memory_back():
     assert (driver.mapped, driver.reserved, device.budget.used) == ({}, {}, 0)
 
 
+@pytest.mark.parametrize("kept", [1, 5 * 2**20 + 1, 100 * 2**20 + 1, 700 * 2**20 + 1])
+def test_shrinking_an_array_that_grew_at_once_gives_its_memory_back(kept):
+    device = emulated_device()
+    rows, driver = device.rows(1, np.dtype(np.uint8)), device.driver
+    rows.resize(900 * 2**20)
+    rows.resize(kept)
+    assert kept <= sum(driver.mapped.values()) < kept + min(max(kept // 8, driver.page), 2**25)
+
+
+def test_shrinking_keeps_the_rows_that_remain_and_growing_again_works():
+    device, ids = emulated_device(page=PAGE), np.arange(20 * ROWS_IN_PAGE)
+    shard, values = shard_on(device), numbers(len(ids), 0)
+    shard.assign({"t": (ids, values)})
+    weights = shard.table("t").family._arrays[0]
+    weights.resize(100)
+    assert sum(device.driver.mapped.values()) == 2 * PAGE
+    weights.resize(len(ids))
+    assert_array_equal(shard.lookup("t", ids[:100]), values[:100])
+
+
+def test_an_array_that_cannot_grow_all_the_way_takes_no_memory():
+    device = emulated_device(page=PAGE)
+    rows, driver = device.rows(1, np.dtype(np.uint8)), device.driver
+    rows.resize(PAGE)
+    before = driver.mapped.copy()
+    leave_free(driver, 5 * PAGE)
+    with pytest.raises(Full):
+        rows.resize(7 * PAGE)
+    assert driver.mapped == before
+
+
 def test_shards_on_one_card_share_less_than_its_free_memory():
     alone, sharing = emulated_device(memory=2**30), emulated_device(sharers=4, memory=2**30)
     assert 2**29 < alone.budget.limit < alone.driver.free_memory()

@@ -6,6 +6,7 @@ All transfers go through pinned buffers that are allocated once.
 
 import threading
 import weakref
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ _SHARE = 0.9  # of the card's memory; the rest is for CUDA itself and for writes
 _BUFFERS = 8  # in each direction
 _THREADS = 256
 _ALIGNMENT = 256
+_LARGEST_MAPPING = 2**25
 
 
 class _Buffer:
@@ -42,7 +44,11 @@ class _Buffer:
 
 
 class DeviceRows:
-    """Grows by mapping more memory behind a range of addresses as large as the card, so it never moves."""
+    """Grows by mapping more memory behind a range of addresses as large as the card, so it never moves.
+
+    CUDA frees only whole mappings. So each is one page, or at most an eighth of the memory before it and at most
+    `_LARGEST_MAPPING`, and a shrunken array keeps less than that beyond its rows.
+    """
 
     def __init__(self, device: "CudaDevice", row_bytes: int) -> None:
         self._device, self._driver, self._row_bytes = device, device.driver, row_bytes
@@ -60,16 +66,32 @@ class DeviceRows:
         size += -size % driver.page
         if size > self._reserved:
             raise Full(f"the shard is full: {driver.name} is too small for {rows} rows; add GPUs")
-        if size > self._ends[-1]:
+        before = self._ends[-1]
+        try:
+            self._grow(size)
+        except Full:
+            self._shrink(before)
+            raise
+        self._shrink(size)
+
+    def _grow(self, size: int) -> None:
+        driver, page = self._driver, self._driver.page
+        while (end := self._ends[-1]) < size:
             self.ptr = self.ptr or driver.reserve(self._reserved)
-            self._device.insisting(driver.map, self.ptr + self._ends[-1], size - self._ends[-1])
-            self._ends.append(size)
-        while len(self._ends) > 1 and self._ends[-2] >= size:
+            length = min(max(min(end // 8, _LARGEST_MAPPING) // page, 1) * page, size - end)
+            self._device.insisting(driver.map, self.ptr + end, length)
+            self._ends.append(end + length)
+
+    def _shrink(self, size: int) -> None:
+        """Free the mappings that lie wholly beyond the first `size` bytes."""
+        kept = bisect_left(self._ends, size) + 1
+        if len(self._ends) > kept:
             self._device.synchronize()
+        while len(self._ends) > kept:
             end = self._ends.pop()
-            driver.unmap(self.ptr + self._ends[-1], end - self._ends[-1])
+            self._driver.unmap(self.ptr + self._ends[-1], end - self._ends[-1])
         if self.ptr and not size:
-            driver.unreserve(self.ptr, self._reserved)
+            self._driver.unreserve(self.ptr, self._reserved)
             self.ptr = 0
 
 
