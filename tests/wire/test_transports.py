@@ -1,9 +1,12 @@
 """When a client uses shared memory, when it falls back, and what it leaves behind."""
 
+import errno
 import gc
+import mmap
 import os
 import resource
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -167,7 +170,7 @@ def test_a_worker_needs_no_dev_shm_and_leaves_nothing_when_it_is_killed(server, 
 
 
 def refuse(*_):
-    raise PermissionError
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
 
 @pytest.mark.parametrize(
@@ -176,16 +179,55 @@ def refuse(*_):
         lambda patch: patch.setattr("embedshard.wire.memfd.create", refuse),
         lambda patch: patch.setattr("ctypes.CDLL", lambda *_, **__: object()),
         lambda patch: patch.setattr(os, "posix_fallocate", refuse),
+        lambda patch: patch.setattr("fcntl.fcntl", refuse),
+        lambda patch: patch.setattr(mmap, "mmap", refuse),
         lambda patch: patch.setattr(segments, "SEGMENT_BYTES", ROWS.nbytes // 2),
         lambda patch: patch.setattr(segments, "_MOST_BYTES", ROWS.nbytes // 2),
     ],
-    ids=["memfd refused", "old libc", "no memory", "too large for one", "too large for all"],
+    ids=["memfd refused", "old libc", "no memory", "no seals", "no mmap", "too large for one", "too large for all"],
 )
 def test_without_segments_rows_travel_in_messages(client, wide, monkeypatch, hinder, lent_to):
     assert all(nearby(client))
     hinder(monkeypatch)
     take_steps(wide)
     assert all(nearby(client)) and not any(lent_to())
+
+
+def test_segments_work_where_their_pages_cannot_be_freed_early(server, wide, monkeypatch):
+    """gVisor has no MADV_REMOVE, which a client uses when it replaces a segment and when it closes."""
+    refusals = []
+
+    class Sandboxed(mmap.mmap):
+        def madvise(self, *_):
+            refusals.append(None)
+            refuse()
+
+    monkeypatch.setattr(mmap, "mmap", Sandboxed)
+    monkeypatch.setattr(segments, "SEGMENTS", 1)
+    with es.connect(server.address) as client:
+        assert all(nearby(client))
+        table = client.table(wide.name)
+        table.assign(IDS[:600], ROWS[:600])
+        assert np.array_equal(table.lookup(IDS)[:600], ROWS[:600])
+        assert len(refusals) == 1
+    assert len(refusals) == 2
+
+
+@pytest.mark.parametrize(
+    "hinder",
+    [
+        lambda patch: patch.setattr(socket.socket, "sendmsg", refuse),
+        lambda patch: patch.setattr(socket.socket, "connect", refuse),
+        lambda patch: patch.setattr("select.epoll", refuse),
+        lambda patch: patch.setattr("pathlib.Path.readlink", refuse),
+    ],
+    ids=["no passing of descriptors", "no Unix sockets", "no epoll", "no /proc"],
+)
+def test_where_a_sandbox_refuses_a_call_for_the_socket_rows_travel_over_grpc(server, wide, monkeypatch, hinder):
+    hinder(monkeypatch)
+    with es.connect(server.address, timeout=20) as client:
+        take_steps(client.table(wide.name))
+        assert nearby(client) == [False, False]
 
 
 def test_a_python_that_was_built_without_memfds_shares_memory(monkeypatch):

@@ -18,3 +18,10 @@ def create(name: str) -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def seal_size(descriptor: int) -> None:
+    """Forbid every process to shrink or grow a memory file."""
+    import fcntl  # here, because Windows has no such module
+
+    fcntl.fcntl(descriptor, ADD_SEALS, SEAL_SHRINK | SEAL_GROW)

@@ -9,9 +9,10 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from embedshard.errors import Error, Unavailable
+from embedshard.errors import Error, Full, Unavailable
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire.messages import error_from
 from embedshard.wire.segments import Segment
@@ -133,6 +134,17 @@ class NearbyStream:
         self._socket.close()
 
     def _send(self) -> None:
+        try:
+            self._fill_socket()
+            if self.sending != bool(self._unsent):
+                self.sending = bool(self._unsent)
+                self._events.modify(self._socket, select.EPOLLIN | select.EPOLLOUT * self.sending)
+        except OSError as error:
+            # A sandbox or a limit refuses the call, and would on a new socket too. `Full` moves the link to gRPC.
+            self.abandon(Full(f"cannot send on the local socket: {error}"))
+
+    def _fill_socket(self) -> None:
+        """Send as much as the socket takes without blocking."""
         unsent, flags = self._unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
         try:
             while unsent:
@@ -146,10 +158,8 @@ class NearbyStream:
                 unsent.popleft()
         except BlockingIOError:
             pass
-        except OSError:  # the shard may have said why, so read to the end
+        except ConnectionError:  # the shard may have said why, so read to the end
             unsent.clear()
             self.receiving = True
-            self._socket.shutdown(socket.SHUT_WR)
-        if self.sending != bool(unsent):
-            self.sending = bool(unsent)
-            self._events.modify(self._socket, select.EPOLLIN | select.EPOLLOUT * self.sending)
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)

@@ -1,12 +1,11 @@
 """Shared memory that a client lends to the shards on its host, for large blocks."""
 
-import fcntl
 import itertools
 import mmap
 import os
 import threading
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
@@ -28,7 +27,7 @@ class Segment:
             self.descriptor = memfd.create("embedshard")
             on_failure.callback(os.close, self.descriptor)
             os.posix_fallocate(self.descriptor, 0, size)
-            fcntl.fcntl(self.descriptor, memfd.ADD_SEALS, memfd.SEAL_SHRINK | memfd.SEAL_GROW)
+            memfd.seal_size(self.descriptor)
             self._memory = mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             on_failure.pop_all()
         weakref.finalize(self, os.close, self.descriptor).atexit = False
@@ -36,8 +35,12 @@ class Segment:
         self.view = self.array.data.toreadonly()
 
     def empty(self) -> None:
-        """Free the memory now, though shards keep it mapped until its slot has another segment."""
-        self._memory.madvise(mmap.MADV_REMOVE)
+        """Free the memory now, though shards keep it mapped until its slot has another segment.
+
+        Where the system cannot do that, as under gVisor, the memory is freed when the last process unmaps it.
+        """
+        with suppress(OSError):
+            self._memory.madvise(mmap.MADV_REMOVE)
 
 
 class Segments:
