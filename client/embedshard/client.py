@@ -70,6 +70,7 @@ def connect(
         channel_credentials(tls),
         nearby=transport == "auto" and sys.platform == "linux",
         narrow=wire_dtype == "bfloat16",
+        awaits_start=True,
     )
     return Client(MemberConnection(address, access, group) if group else Connection(address, access), group)
 

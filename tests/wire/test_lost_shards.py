@@ -56,10 +56,10 @@ def port():
         yield held
 
 
-def test_a_closed_port_is_reported_before_the_timeout(port):
+def test_a_port_that_stays_closed_is_named_as_the_cause(port):
     address = f"127.0.0.1:{port.getsockname()[1]}"
     with pytest.raises(es.Unavailable, match=f"{address}: connection refused"):
-        es.connect(address, timeout=1)
+        es.connect(address, timeout=0.5)
 
 
 def test_a_port_that_never_answers_is_reported_at_the_timeout(port):

@@ -184,7 +184,15 @@ def refuse(*_):
         lambda patch: patch.setattr(segments, "SEGMENT_BYTES", ROWS.nbytes // 2),
         lambda patch: patch.setattr(segments, "_MOST_BYTES", ROWS.nbytes // 2),
     ],
-    ids=["memfd refused", "old libc", "no memory", "no seals", "no mmap", "too large for one", "too large for all"],
+    ids=[
+        "memfd refused",
+        "old libc",
+        "no memory",
+        "no seals",
+        "no mmap",
+        "too large for one",
+        "too large for all",
+    ],
 )
 def test_without_segments_rows_travel_in_messages(client, wide, monkeypatch, hinder, lent_to):
     assert all(nearby(client))
@@ -223,7 +231,9 @@ def test_segments_work_where_their_pages_cannot_be_freed_early(server, wide, mon
     ],
     ids=["no passing of descriptors", "no Unix sockets", "no epoll", "no /proc"],
 )
-def test_where_a_sandbox_refuses_a_call_for_the_socket_rows_travel_over_grpc(server, wide, monkeypatch, hinder):
+def test_where_a_sandbox_refuses_a_call_for_the_socket_rows_travel_over_grpc(
+    server, wide, monkeypatch, hinder
+):
     hinder(monkeypatch)
     with es.connect(server.address, timeout=20) as client:
         take_steps(client.table(wide.name))

@@ -45,7 +45,7 @@ class Connection:
             raise InvalidArgument(_FORKED)
         first = Endpoint(address, access, "the server")
         try:
-            cluster = first.call("GetCluster", pb.GetClusterRequest())
+            cluster = first.call("GetCluster", pb.GetClusterRequest(), redial=True)
         except BaseException:
             first.close()
             raise

@@ -23,6 +23,7 @@ _EXCHANGE = f"/{SERVICE.full_name}/Exchange"
 RETRY_PAUSE = 0.02
 CLUSTER_KEY = "embedshard-cluster"
 GRACE = 3.0  # seconds for which a closed port is tried again, when no restart is expected
+_REDIAL = 1.0  # seconds between attempts to resolve a host name that is not known yet
 
 # For both ends of a connection.
 TRANSPORT_OPTIONS = (
@@ -43,17 +44,19 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
 )
+_UNKNOWN_HOST, _BAD_HANDSHAKE = "resol", "andshake failed"  # parts of gRPC's messages
 _HOPELESS = {
     "Connection refused": "connection refused; is `embedshard serve` running there?",
-    "resol": "its host is unknown",
-    "andshake failed": "the TLS handshake failed; the server must use TLS, with a certificate for that host from an "
+    _UNKNOWN_HOST: "its host is unknown",
+    _BAD_HANDSHAKE: "the TLS handshake failed; the server must use TLS, with a certificate for that host from an "
     "authority in tls= or EMBEDSHARD_TLS_CA",
 }
-# Hopeless only if the shard has never answered. That is all a client sees of a server that refuses its TLS.
+# Hopeless only if the shard has never answered. That is all a client sees of a server that refuses its TLS, and of a
+# proxy, such as Docker's for a published port, whose server does not listen yet.
 _HUNG_UP = dict.fromkeys(
     ("Socket closed", "reset by peer", "Broken pipe"),
-    "it hung up; it may need TLS, or a client certificate from its authority: see tls=, or EMBEDSHARD_TLS_CA, "
-    "_CERT and _KEY",
+    "it hung up; it may be down behind a proxy, or it may need TLS, or a client certificate from its authority: "
+    "see tls=, or EMBEDSHARD_TLS_CA, _CERT and _KEY",
 )
 
 # gRPC's own handlers for fork crash about one child in a hundred, even a DataLoader worker that never uses it. It
@@ -62,6 +65,8 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 # When the caller on whose behalf this thread works will give up, by `time.monotonic`.
 deadline = ContextVar("deadline", default=math.inf)
+# True while a command runs that a person has typed. Its clients report an absent server at once.
+interactive = ContextVar("interactive", default=False)
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,9 @@ class Access:
     server_name: str | None = None  # the name to find in the certificate, if not the dialled host
     nearby: bool = False  # use shared memory with shards on this host
     narrow: bool = False  # lookups and pushes travel as bfloat16
+    awaits_start: bool = (
+        False  # wait the whole timeout for a shard that has never answered, as it may be starting
+    )
 
 
 def split_address(address: object) -> tuple[str, int]:
@@ -95,7 +103,9 @@ class Endpoint:
         self.restarts = (
             False  # whether the shard comes back after it dies, so that a closed port is worth waiting at
         )
-        self._timeout = access.timeout
+        self._access, self._timeout = access, access.timeout
+        self._starting = access.awaits_start  # until the shard first answers
+        self._interactive = interactive.get()
         self._metadata: tuple[tuple[str, str], ...] = (
             (("authorization", f"Bearer {access.token}"),) if access.token else ()
         )
@@ -104,6 +114,10 @@ class Endpoint:
         if access.credentials:  # of a name's addresses, gRPC reports only the last
             self._hopeless["Connection refused"] += " Is its certificate for that host?"
         self._closed_since: float | None = None
+        self._dial()
+
+    def _dial(self) -> None:
+        address, access = self.address, self._access
         renamed = [("grpc.ssl_target_name_override", access.server_name)] if access.server_name else []
         self._channel = (
             grpc.secure_channel(address, access.credentials, [*_CHANNEL_OPTIONS, *renamed])
@@ -111,16 +125,21 @@ class Endpoint:
             else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         )
         make_interruptible(self._channel)
+        self._dialled = time.monotonic()
 
-    def call(self, method: str, request: Any) -> Any:
-        """Make a unary call that is safe to repeat, again and again until the timeout."""
+    def call(self, method: str, request: Any, *, redial: bool = False) -> Any:
+        """Make a unary call that is safe to repeat, again and again until the timeout.
+
+        With `redial`, the channel is replaced while the host is unknown, so no other thread may be using it. gRPC
+        itself waits ever longer between attempts to resolve a name, up to two minutes.
+        """
         reply = GetMessageClass(SERVICE.methods_by_name[method].output_type)
-        send: Any = self._channel.unary_unary(
-            f"/{SERVICE.full_name}/{method}", type(request).SerializeToString, reply.FromString
-        )
         started = time.monotonic()
         timeout = min(self._timeout, deadline.get() - started)
         while True:
+            send: Any = self._channel.unary_unary(
+                f"/{SERVICE.full_name}/{method}", type(request).SerializeToString, reply.FromString
+            )
             try:
                 answer = send(request, timeout=started + timeout - time.monotonic(), metadata=self._metadata)
             except grpc.RpcError as failure:
@@ -136,6 +155,9 @@ class Endpoint:
                 return answer
             self.check_patience(started, timeout)
             time.sleep(RETRY_PAUSE)
+            if redial and _UNKNOWN_HOST in self._trouble and time.monotonic() - self._dialled > _REDIAL:
+                self.close()
+                self._dial()
 
     def is_serving(self, timeout: float) -> bool:
         """Make one health check."""
@@ -168,6 +190,7 @@ class Endpoint:
 
     def answered(self) -> None:
         self._trouble, self._closed_since, self._hopeless = "", None, _HOPELESS
+        self._starting = False
 
     def failed(self, error: Unavailable) -> None:
         self._trouble = str(error).removeprefix("failed to connect to all addresses; last error: ")
@@ -180,9 +203,16 @@ class Endpoint:
         """Raise if a wait for this shard that began at `started` has gone on for too long."""
         now, closed_since, trouble = time.monotonic(), self._closed_since, self._trouble
         timeout = self._timeout if timeout is None else timeout
-        if closed_since is not None and now - closed_since > min(GRACE, timeout / 2) and not self.restarts:
-            cause = next((cause for sign, cause in self._hopeless.items() if sign in trouble), trouble)
-            raise Unavailable(f"cannot reach {self.name}: {cause}")
+        if closed_since is not None and not self.restarts:
+            if self._starting and self._interactive:
+                grace = 0.0
+            elif self._starting and _BAD_HANDSHAKE not in trouble:  # waiting would not mend a certificate
+                grace = timeout
+            else:
+                grace = min(GRACE, timeout / 2)
+            if now - closed_since >= grace or now - started >= timeout:
+                cause = next((cause for sign, cause in self._hopeless.items() if sign in trouble), trouble)
+                raise Unavailable(f"cannot reach {self.name}: {cause}")
         if now - started >= timeout:
             raise Unavailable(
                 f"{self.name} did not answer within {timeout:.3g} s" + f" ({trouble})" * bool(trouble)

@@ -1,10 +1,12 @@
 """The `embedshard` command. Each subcommand is a module, which imports what is slow only when it runs."""
 
+import functools
 import gc
 import io
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -21,6 +23,25 @@ from embedshard_server.cli import (
 )
 from embedshard_server.cli.output import one_line
 
+Command = Callable[..., None]
+
+
+def _interactive(command: Command) -> Command:
+    """Have a command report an absent server at once, whereas a worker waits for the server to start."""
+
+    @functools.wraps(command)
+    def run_command(**options: Any) -> None:
+        from embedshard.wire.endpoint import interactive
+
+        earlier = interactive.set(True)
+        try:
+            command(**options)
+        finally:
+            interactive.reset(earlier)
+
+    return run_command
+
+
 app = typer.Typer(
     help="An embedding parameter server that shards tables across GPUs.",
     add_completion=False,
@@ -29,15 +50,15 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(demo.demo)
-app.command()(status.status)
+app.command()(_interactive(status.status))
 app.command()(health.health)
-app.command()(bench.bench)
-app.command(context_settings={"ignore_unknown_options": True})(lookup.lookup)  # -5 is an id
-app.command()(checkpoints.checkpoint)
-app.command()(checkpoints.restore)
+app.command()(_interactive(bench.bench))
+app.command(context_settings={"ignore_unknown_options": True})(_interactive(lookup.lookup))  # -5 is an id
+app.command()(_interactive(checkpoints.checkpoint))
+app.command()(_interactive(checkpoints.restore))
 app.command()(reshard.reshard)
-app.command("import")(interchange.import_table)
-app.command("export")(interchange.export_table)
+app.command("import")(_interactive(interchange.import_table))
+app.command("export")(_interactive(interchange.export_table))
 
 
 def _print_version(asked: bool) -> None:
