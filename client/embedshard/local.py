@@ -3,15 +3,25 @@
 import atexit
 import logging
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from embedshard.errors import Error
+from embedshard.errors import Error, InvalidState
 from embedshard.wire.credentials import Tls
 
 if TYPE_CHECKING:
     from embedshard_server.supervisor import Supervisor
+
+
+def require_linux(what: str) -> None:
+    """Refuse to start shards elsewhere, before importing a server module fails with a less helpful error."""
+    if sys.platform != "linux":
+        raise InvalidState(
+            f"{what} needs Linux, and this system is {sys.platform!r}; run the server on Linux, in Docker or in "
+            "WSL 2, and reach it from here with es.connect(address)"
+        )
 
 
 class LocalServer:
@@ -91,6 +101,7 @@ def local(
     `token` and `read_token` default to `EMBEDSHARD_TOKEN` and `EMBEDSHARD_READ_TOKEN`. `tls` has the server's
     certificate and key, and for `require_client_cert` the authority of clients' certificates.
     """
+    require_linux("es.local()")
     from embedshard_server.config import CHECKPOINT_DIR
     from embedshard_server.security import Security
     from embedshard_server.supervisor import Supervisor

@@ -37,7 +37,10 @@ def open_checkpoint(location: str | os.PathLike[str]) -> "Checkpoint":
         inside = own.checkpoint_names()[-20:]
         way_out = f"add one of these names: {', '.join(inside)}" if inside else "name a checkpoint's folder"
         raise NotFound(f"there is no checkpoint here: {own.shown(MANIFEST)} is missing; {way_out}")
-    parent, _, name = (os.path.realpath(own.location) if own.local else own.location).rpartition("/")
+    if own.local:
+        parent, name = os.path.split(os.path.realpath(own.location))
+    else:
+        parent, _, name = own.location.rpartition("/")
     place = Place(parent + "/")
     return Checkpoint(place, place.manifest(name))
 

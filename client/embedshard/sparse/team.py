@@ -18,12 +18,13 @@ _MOST_THREADS = 4  # memory, not arithmetic, is the limit
 def _helpers() -> Background:
     """`OMP_NUM_THREADS` limits them as it does torch's. torchrun sets it to 1."""
     wanted = os.environ.get("OMP_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = min(int(wanted) if wanted.isdecimal() else cores, cores, _MOST_THREADS) - 1
     return Background("embedshard-team", count)
 
 
-os.register_at_fork(after_in_child=_helpers.cache_clear)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_helpers.cache_clear)
 
 
 def spread(work: Callable[[int], Result], parts: int) -> list[Result]:

@@ -297,4 +297,5 @@ def _disown() -> None:
     _open.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_disown)

@@ -42,21 +42,34 @@ def _interactive(command: Command) -> Command:
     return run_command
 
 
+def _linux_only(command: Command) -> Command:
+    """For a command that runs shards, or works on their data folder."""
+
+    @functools.wraps(command)
+    def run_command(**options: Any) -> None:
+        from embedshard.local import require_linux
+
+        require_linux(f"`embedshard {command.__name__}`")
+        command(**options)
+
+    return run_command
+
+
 app = typer.Typer(
     help="An embedding parameter server that shards tables across GPUs.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command()(serve.serve)
-app.command()(demo.demo)
+app.command()(_linux_only(serve.serve))
+app.command()(_linux_only(demo.demo))
 app.command()(_interactive(status.status))
 app.command()(health.health)
 app.command()(_interactive(bench.bench))
 app.command(context_settings={"ignore_unknown_options": True})(_interactive(lookup.lookup))  # -5 is an id
 app.command()(_interactive(checkpoints.checkpoint))
 app.command()(_interactive(checkpoints.restore))
-app.command()(reshard.reshard)
+app.command()(_linux_only(reshard.reshard))
 app.command("import")(_interactive(interchange.import_table))
 app.command("export")(_interactive(interchange.export_table))
 
