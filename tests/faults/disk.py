@@ -1,6 +1,6 @@
 """A folder that behaves as the worst disk that POSIX allows: only what was fsynced survives a loss of power.
 
-The processes that use it replace their `os` functions with `patches`. An fsync then copies the file, or the folder's
+The processes that use it replace their file functions with `patches`. An fsync then copies the file, or the folder's
 list of names, to the "platter", by inode number. All state is in files, so it is shared and outlives `kill -9`.
 """
 
@@ -19,6 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+from embedshard_server.durability import disk
+
 SECTOR = 512
 DROPPED, TORN, REORDERED, UNNAMED = LOSSES = (
     "unsynced page dropped",
@@ -28,7 +30,7 @@ DROPPED, TORN, REORDERED, UNNAMED = LOSSES = (
 )
 
 _real = SimpleNamespace(**vars(os))
-_real_open = io.open
+_real_open, _real_fallocate = io.open, disk.fallocate
 
 
 class SimulatedDisk:
@@ -118,7 +120,6 @@ class SimulatedDisk:
         wrappers = {
             "open": self._open,
             "mkdir": self._mkdir,
-            "posix_fallocate": self._allocate,
             "pwrite": self._pwrite,
             "fsync": self._sync,
             "fdatasync": self._sync,
@@ -128,6 +129,7 @@ class SimulatedDisk:
         }
         for name, wrapper in wrappers.items():
             yield os, name, self._wrap(name, getattr(_real, name), wrapper)
+        yield disk, "fallocate", self._wrap("posix_fallocate", _real_fallocate, self._fallocate)
         for module in (builtins, io):
             yield module, "open", self._wrap("read", _real_open, lambda path, call, *_: call())
 
@@ -172,6 +174,9 @@ class SimulatedDisk:
     def _allocate(self, path, call, offset, size):
         self._need_room(offset + size > os.path.getsize(path))
         return call()
+
+    def _fallocate(self, path, call, size):
+        return self._allocate(path, call, 0, size)
 
     def _pwrite(self, path, call, data, offset):
         return self._allocate(path, call, offset, len(data))

@@ -1,5 +1,6 @@
 """Local files that are whole and on disk when the call returns."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -12,6 +13,8 @@ from pathlib import Path
 from embedshard.errors import Full, StorageError
 
 PAGE = 4096  # direct writes come in whole pages, from memory that is aligned to them
+_ZERO_BYTES = 2**22  # in one write
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def aligned(size: int) -> mmap.mmap:
@@ -39,6 +42,29 @@ def open_direct(path: Path, flags: int = 0) -> int:
     with suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
     return descriptor
+
+
+def allocate(descriptor: int, size: int) -> None:
+    """Reserve disk space for an empty file, which then reads as `size` zeros.
+
+    Some file systems, such as NFS before version 4.2, can reserve space only by writing it. `os.posix_fallocate` does
+    that one byte for each block, which is slow and which O_DIRECT forbids.
+    """
+    try:
+        fallocate(descriptor, size)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
+        zeros = memoryview(aligned(_ZERO_BYTES))
+        for offset in range(0, size, _ZERO_BYTES):
+            write_at(descriptor, zeros[: min(_ZERO_BYTES, size + -size % PAGE - offset)], offset)
+
+
+def fallocate(descriptor: int, size: int) -> None:
+    """The system call of that name, which Python does not offer."""
+    while _LIBC.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
+        if (number := ctypes.get_errno()) != errno.EINTR:
+            raise OSError(number, os.strerror(number))
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:
@@ -87,7 +113,7 @@ def write_file(path: Path, data: bytes | memoryview, *, size: int | None = None)
         descriptor = open_direct(path, os.O_CREAT | os.O_TRUNC)
         try:
             if size:
-                os.posix_fallocate(descriptor, 0, size)
+                allocate(descriptor, size)
             write_at(descriptor, memoryview(memory)[: len(data) + -len(data) % PAGE], 0)
             os.ftruncate(descriptor, size or len(data))
             os.fsync(descriptor)
