@@ -1,23 +1,19 @@
 """Check shapes, and allocate dense arrays only where they fit in memory."""
 
-import functools
 import math
 import operator
-import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from embedshard.errors import DimensionMismatch, InvalidArgument
+from embedshard.memory_limits import host_memory
 
 Shape = tuple[int, ...]
 
 MOST_ELEMENTS = 2**63 - 1
 _MOST_AXES = 63  # one below NumPy's limit, which its coordinate functions need
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def check_type(value: Any, kind: type, what: str) -> None:
@@ -66,16 +62,6 @@ def as_shape(shape: Any) -> Shape:
                 f"shape {given} overflows int64 at axis {axis}; it must hold under 2**63 elements"
             )
     return tuple(lengths)
-
-
-@functools.cache
-def host_memory() -> int:
-    """The machine's memory, or the container's limit if that is lower."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            sizes.append(int(Path(path).read_text()))
-    return min(sizes)
 
 
 def check_fits(shape: Shape, dtype: DTypeLike, advice: str = "keep it sparse") -> None:

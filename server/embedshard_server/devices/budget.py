@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from embedshard.errors import Full
-from embedshard.sparse.shapes import host_memory
+from embedshard.memory_limits import host_memory as host_memory
+from embedshard_server.devices.memory_plan import plan_memory
 from embedshard_server.sizes import format_size
-
-_HOST_SHARE = 0.75  # the rest is for writes on their way, and for everything else on the machine
 
 
 def host_share(sharers: int) -> int:
-    return int(host_memory() * _HOST_SHARE / sharers)
+    """The most host memory that one of `sharers` shards can fill with rows, and still have room to work."""
+    return plan_memory(sharers).default_budget
 
 
 class Budget:

@@ -15,7 +15,8 @@ from embedshard.wire.bfloat16 import compile_conversions
 from embedshard.wire.endpoint import SERVICE, TRANSPORT_OPTIONS
 from embedshard_server.config import ShardConfig
 from embedshard_server.devices import open_device
-from embedshard_server.devices.budget import Budget, host_share
+from embedshard_server.devices.budget import Budget
+from embedshard_server.devices.memory_plan import plan_memory
 from embedshard_server.durability.checkpoint_folder import CheckpointFolder
 from embedshard_server.durability.folder import ShardFolder
 from embedshard_server.durability.log import Log
@@ -53,17 +54,16 @@ class Shard:
         self.device = (
             device.name if on_cpu else f"{device.name} ({device.model}, {format_size(device.memory)})"
         )
-        host_budget = (
-            device.budget
-            if on_cpu
-            else Budget(host_share(len(config.neighbours)), "host memory for its index")
+        memory = plan_memory(
+            len(config.neighbours), config.memory_budget if on_cpu else None, on_gpu=not on_cpu
         )
+        host_budget = device.budget if on_cpu else Budget(memory.default_budget, "host memory for its index")
         owners = deal_buckets(config.shards)
         self._rules = load_rules(config.optimizer_modules)
         self._store = Store(device, host_budget, self._rules, owners, config.index)
         self._guard = Guard(config.token, config.read_token)
         self._streams, self._stopping = Streams(), threading.Event()
-        self._intake = Intake(host_share(len(config.neighbours)) // 4)
+        self._intake = Intake(memory.largest_write)
         self._server = grpc.server(
             ThreadPoolExecutor(MOST_CALLS),
             interceptors=[CallWatch(self._streams), self._guard],

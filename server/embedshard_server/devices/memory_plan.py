@@ -1,0 +1,61 @@
+"""Divides the host's memory among a shard's rows, its writes on their way, and the processes themselves."""
+
+import os
+from dataclasses import dataclass
+
+from embedshard.errors import InvalidArgument
+from embedshard.memory_limits import Limit, process_limits, shared_limit
+from embedshard_server.sizes import format_size
+
+_MIB = 2**20
+# These were read from /proc/PID/status of a shard that had compiled all of its kernels, and rounded up.
+_SERVER_BYTES = 192 * _MIB  # the supervisor, a health probe, and the libraries that all processes share
+_SHARD_BYTES = 192 * _MIB
+# Resource limits also count memory that is mapped but never touched, such as the stacks of threads.
+_MAPPED_BYTES = {"RLIMIT_DATA": 480 * _MIB, "RLIMIT_AS": 1056 * _MIB}
+_GRPC_STACK_BYTES = 8 * _MIB * min(os.cpu_count() or 1, 16)  # gRPC starts a thread for each core
+_CUDA_BYTES = 512 * _MIB  # an allowance for the driver, the compiler and pinned buffers
+_FILE_BYTES = 128 * _MIB  # buffers for the files of snapshots and restores; a small shard fills fewer
+_LEAST_ROOM = 16 * _MIB
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Sizes in bytes, for one shard. They depend only on the limits, so a restarted shard gets the same plan."""
+
+    default_budget: int  # for rows and their index
+    largest_budget: int  # leaves only the least that writes need
+    largest_write: int
+    backlog: int  # for records that wait for the log, and again for old rows that wait for each snapshot or checkpoint
+
+
+def plan_memory(sharers: int, budget: int | None = None, *, on_gpu: bool = False) -> MemoryPlan:
+    """Plan for one of `sharers` shards on this machine. Raises if they, or the host memory `budget`, cannot fit."""
+    room, limit = _room(sharers, _CUDA_BYTES * on_gpu)
+    cause = f"{limit.source} is {format_size(limit.size)}"
+    if room < _LEAST_ROOM:
+        raise InvalidArgument(
+            f"there is too little memory for {sharers} shard(s): {cause}, and each shard needs "
+            f"{format_size(_LEAST_ROOM - room)} more; allow more memory, or start fewer shards"
+        )
+    room -= min(_FILE_BYTES, room // 4)
+    default, largest = room * 3 // 4, room * 15 // 16 // _MIB * _MIB
+    if budget and budget > largest:
+        raise InvalidArgument(
+            f"a memory budget of {format_size(budget)} for each of {sharers} shard(s) does not fit: {cause}, and the "
+            f"server itself needs a part of it; give --memory-budget {largest // _MIB}MiB or less, or allow more memory"
+        )
+    # Half of the rest is for one large write. Small writes, the log, a snapshot and a checkpoint get an eighth each.
+    rest = room - max(default, budget or 0)
+    return MemoryPlan(default, largest, largest_write=rest // 2, backlog=rest // 8)
+
+
+def _room(sharers: int, extra: int) -> tuple[int, Limit]:
+    """What the tightest limit leaves to a shard after the process itself, and that limit."""
+    shared = shared_limit()
+    rooms = [((shared.size - _SERVER_BYTES) // sharers - _SHARD_BYTES - extra, shared)]
+    for name, size in process_limits().items():
+        rooms.append(
+            (size - _MAPPED_BYTES[name] - _GRPC_STACK_BYTES - extra, Limit(size, f"{name} (ulimit)"))
+        )
+    return min(rooms)

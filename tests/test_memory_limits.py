@@ -1,0 +1,145 @@
+"""Finding the limits on memory, and staying within them."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import embedshard as es
+from embedshard import memory_limits
+from embedshard.memory_limits import Limit, shared_limit
+from embedshard_server.devices import memory_plan
+from embedshard_server.devices.memory_plan import plan_memory
+from tests.cli.processes import EMBEDSHARD, python, read_until, shard_pids
+
+MIB, GIB = 2**20, 2**30
+V1, V2 = "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw"
+NO_V1_LIMIT = 9223372036854771712
+
+
+@pytest.mark.parametrize(
+    ("membership", "root", "filesystem", "files"),
+    [
+        ("0::/slurm/job/step", "/", V2, {"slurm/job/memory.max": MIB, "slurm/job/step/memory.max": "max"}),
+        (
+            "0::/system.slice/a:b",
+            "/",
+            V2,
+            {"system.slice/a:b/memory.high": MIB, "system.slice/memory.max": GIB},
+        ),
+        ("0::/", "/", V2, {"memory.max": MIB, "other/memory.max": 1}),
+        (
+            "5:cpu:/other\n4:memory:/slurm/job\n0::/",
+            "/",
+            V1,
+            {
+                "slurm/memory.limit_in_bytes": MIB,
+                "slurm/job/memory.limit_in_bytes": NO_V1_LIMIT,
+                "other/memory.limit_in_bytes": 1,
+            },
+        ),
+        ("4:memory:/docker/id/inner", "/docker/id", V1, {"inner/memory.limit_in_bytes": MIB}),
+        ("4:memory:/pod/id", "/pod/id", V1, {"memory.stat": f"cache 1\nhierarchical_memory_limit {MIB}"}),
+    ],
+    ids=["Slurm", "systemd", "container", "Slurm on v1", "container on v1", "hidden ancestor on v1"],
+)
+def test_lowest_limit_of_any_control_group_is_found(
+    tmp_path, monkeypatch, membership, root, filesystem, files
+):
+    mount = tmp_path / "mount point"
+    for name, content in files.items():
+        (mount / name).parent.mkdir(parents=True, exist_ok=True)
+        (mount / name).write_text(f"{content}\n")
+    (tmp_path / "cgroup").write_text(f"{membership}\n")
+    escaped = str(mount).replace(" ", r"\040")
+    (tmp_path / "mountinfo").write_text(
+        f"1 0 8:1 / / rw - ext4 /dev/root rw\n2 1 0:30 {root} {escaped} rw shared:4 - {filesystem}\n"
+    )
+    monkeypatch.setattr(memory_limits, "_OWN_PROCESS", tmp_path)
+    assert shared_limit() == (MIB, f"the limit in {mount / next(iter(files))}")
+
+
+def test_clients_on_macos_and_windows_find_the_machines_memory(tmp_path, monkeypatch):
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def report_memory(status):
+        assert ctypes.sizeof(status) == status[0] == 64
+        status[1] = 7 * GIB
+
+    with monkeypatch.context() as patch:
+        patch.setattr(memory_limits, "_OWN_PROCESS", tmp_path / "missing")
+        patch.setitem(sys.modules, "resource", None)
+        patch.setattr(sys, "platform", "darwin")
+        assert memory_limits.host_memory.__wrapped__() == physical
+        patch.setattr(sys, "platform", "win32")
+        patch.delattr(os, "sysconf")
+        windll = SimpleNamespace(kernel32=SimpleNamespace(GlobalMemoryStatusEx=report_memory))
+        patch.setattr(ctypes, "windll", windll, raising=False)
+        assert memory_limits.host_memory.__wrapped__() == 7 * GIB
+
+
+@pytest.fixture
+def limited(monkeypatch):
+    def limit(shared, **per_process):
+        monkeypatch.setattr(memory_plan, "shared_limit", lambda: Limit(shared, "the job's limit"))
+        monkeypatch.setattr(memory_plan, "process_limits", lambda: per_process)
+
+    return limit
+
+
+@pytest.mark.parametrize(("limit", "shards"), [(512 * MIB, 1), (GIB, 2), (4 * GIB, 8), (512 * GIB, 8)])
+def test_rows_writes_and_processes_fit_together_with_any_budget_that_is_accepted(limited, limit, shards):
+    limited(limit)
+    for budget in (None, MIB, plan_memory(shards).largest_budget):
+        plan = plan_memory(shards, budget)
+        on_their_way = plan.largest_write * 5 // 4 + 3 * plan.backlog
+        process = 175 * MIB  # of a shard that has compiled its kernels
+        assert shards * ((budget or plan.default_budget) + on_their_way + process) + 160 * MIB < limit
+
+
+def test_shards_divide_a_control_group_but_each_has_a_whole_resource_limit(limited):
+    limited(64 * GIB)
+    assert plan_memory(4).default_budget < plan_memory(1).default_budget / 4
+    for name in ("RLIMIT_DATA", "RLIMIT_AS"):
+        limited(64 * GIB, **{name: 4 * GIB})
+        assert GIB < plan_memory(4).default_budget == plan_memory(1).default_budget < 3 * GIB
+
+
+def test_limit_that_leaves_no_room_is_named(limited):
+    limited(GIB)
+    with pytest.raises(es.InvalidArgument, match=r"8 shard.*the job's limit is 1.0 GiB.*start fewer shards"):
+        plan_memory(8)
+
+
+def test_budget_beyond_the_memory_stops_the_start_and_says_what_would_fit():
+    with pytest.raises(es.Error, match=r"1000.0 TiB .* does not fit: .* give --memory-budget \d+MiB or less"):
+        es.local(devices="cpu", memory_budget="1000TiB")
+
+
+def test_shard_that_is_full_under_a_resource_limit_still_checkpoints_and_recovers(tmp_path):
+    limit = 700 * MIB + memory_plan._GRPC_STACK_BYTES
+    launcher = (
+        f"import os, resource, sys; resource.setrlimit({resource.RLIMIT_DATA}, ({limit}, {limit})); "
+        "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    )
+    serve = [*EMBEDSHARD, "serve", "--port", 0, "--devices", "cpu"]
+    with python("-c", launcher, *serve, cwd=tmp_path, OPENBLAS_NUM_THREADS="1") as server:
+        output = read_until(server, "Serving at")
+        with es.connect(output.split()[-1]) as client:
+            table = client.create_table("t", 64, optimizer=es.SGD(lr=1))
+            gradients, rows = np.ones((20_000, 64), np.float32), 0
+            with pytest.raises(es.Full, match="of its budget"):
+                while True:
+                    table.push(np.arange(rows, rows + len(gradients)), gradients)
+                    client.flush()
+                    rows += len(gradients)
+            assert client.checkpoint("full").rows == rows > 0
+            os.kill(shard_pids(output)[0], signal.SIGKILL)
+            assert len(table) == rows
+        server.terminate()
+        server.wait()
