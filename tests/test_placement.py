@@ -1,17 +1,11 @@
-import shutil
-import subprocess
+import sys
 
 import pytest
 
 import embedshard as es
 from embedshard_server import gpu_probe
 from embedshard_server.placement import place_shards
-
-DRIVER = """
-int cuInit(int flags) { return STATUS; }
-int cuDeviceGetCount(int *count) { *count = 3; return 0; }
-int cuGetErrorString(int status, const char **text) { *text = "versions differ"; return 0; }
-"""
+from tests.libcuda import NO_DEVICE, build_driver
 
 
 def devices_of(**options):
@@ -19,19 +13,12 @@ def devices_of(**options):
 
 
 @pytest.fixture
-def driver_library(tmp_path, monkeypatch):
-    """The path from which a machine with signs of a GPU loads its driver."""
+def libraries(tmp_path, monkeypatch):
+    """The folder from which a machine with signs of a GPU loads its driver."""
     monkeypatch.setattr(gpu_probe, "_SIGNS_OF_A_GPU", [str(tmp_path)])
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return tmp_path / "libcuda.so.1"
-
-
-def build_driver(library, status):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    command = ["cc", "-shared", "-fPIC", f"-DSTATUS={status}", "-o", library, "-xc", "-"]
-    subprocess.run(command, input=DRIVER, text=True, check=True)
+    return tmp_path
 
 
 def test_shards_are_dealt_to_devices_in_turn_on_consecutive_ports():
@@ -75,36 +62,54 @@ def test_bad_options_are_refused(options, message):
         place_shards(**{"devices": "cpu"} | options)
 
 
-def test_auto_takes_the_cpu_where_there_is_no_gpu(monkeypatch):
+def test_without_signs_of_a_gpu_the_driver_decides(libraries, monkeypatch):
+    """A container under WSL2 has the driver's library, and none of NVIDIA's files in /dev or /proc."""
     monkeypatch.setattr(gpu_probe, "_SIGNS_OF_A_GPU", [])
-    monkeypatch.setattr(gpu_probe, "_HINT_OF_A_GPU", "")
+    (libraries / "libcuda.so.1").write_text("not a library")
     assert devices_of() == ["cpu"]
-
-
-def test_gpus_without_device_files_are_taken_if_the_driver_shows_them(driver_library, monkeypatch):
-    monkeypatch.setattr(gpu_probe, "_SIGNS_OF_A_GPU", [])
-    monkeypatch.setattr(gpu_probe, "_HINT_OF_A_GPU", str(driver_library.parent))
-    driver_library.write_text("not a library")
+    build_driver(libraries, status=NO_DEVICE)
     assert devices_of() == ["cpu"]
-    build_driver(driver_library, status=0)
+    build_driver(libraries)
     assert devices_of() == ["cuda:0", "cuda:1", "cuda:2"]
 
 
-def test_auto_takes_every_gpu_that_the_driver_shows(driver_library):
-    build_driver(driver_library, status=0)
+def test_auto_takes_every_gpu_that_the_driver_shows(libraries):
+    build_driver(libraries)
     assert devices_of() == ["cuda:0", "cuda:1", "cuda:2"]
     assert devices_of(shards=2) == ["cuda:0", "cuda:1"]
 
 
-def test_failing_driver_is_an_error_and_not_a_fallback(driver_library):
-    build_driver(driver_library, status=803)
-    with pytest.raises(es.Error, match=r"error 803 \(versions differ\).*--devices cpu"):
+@pytest.mark.parametrize(
+    ("driver", "message"),
+    [({"status": 803}, r"error 803 \(as the test asked\)"), ({"version": 11080}, "only CUDA 11; update")],
+)
+def test_failing_or_old_driver_is_an_error_and_not_a_fallback(libraries, driver, message):
+    build_driver(libraries, **driver)
+    with pytest.raises(es.Error, match=f"{message}.*--devices cpu"):
         place_shards()
 
 
-def test_broken_driver_is_an_error_unless_the_gpus_are_hidden(driver_library, monkeypatch):
-    driver_library.write_text("not a library")
+def test_broken_driver_is_an_error_unless_the_gpus_are_hidden(libraries, monkeypatch):
+    (libraries / "libcuda.so.1").write_text("not a library")
     with pytest.raises(es.Error, match="driver library does not load"):
         place_shards()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices_of() == ["cpu"]
+
+
+@pytest.mark.parametrize(
+    ("version", "capabilities", "extra"),
+    [
+        (13000, [75, 120], "cuda13"),
+        (14010, [90], "cuda13"),
+        (12090, [90], "cuda12"),
+        (13000, [90, 70], "cuda12"),  # the second is a V100
+    ],
+)
+def test_without_cupy_the_error_names_the_extra_for_the_driver_and_the_oldest_card(
+    libraries, monkeypatch, version, capabilities, extra
+):
+    build_driver(libraries, version=version, capabilities=capabilities)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(es.Error, match=rf"pip install '\.\[{extra}\]'.*--devices cpu"):
+        place_shards()

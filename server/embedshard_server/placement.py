@@ -4,18 +4,20 @@ import os
 import re
 import uuid
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from embedshard.checkpoints.place import Place
 from embedshard.errors import Error, InvalidArgument
 from embedshard_server.config import CHECKPOINT_DIR, MAX_SHARDS, ShardConfig, check_shard_count
 from embedshard_server.durability.folder import DataFolder
-from embedshard_server.gpu_probe import count_gpus
+from embedshard_server.gpu_probe import find_gpus
 from embedshard_server.machines import Machines
 from embedshard_server.security import Security
 from embedshard_server.sizes import parse_size
 
 _MAX_PORT = 65535
+_WITHOUT_THE_GPU = 'run on the CPU with --devices cpu (in Python, devices="cpu")'
 
 
 def place_shards(
@@ -118,11 +120,21 @@ def _parse_devices(devices: str | Sequence[str]) -> list[str]:
 
 
 def _visible_devices() -> list[str]:
+    def unusable(cause: str, fix: str) -> Error:
+        return Error(f"this machine has an NVIDIA GPU, but {cause}; {fix}, or {_WITHOUT_THE_GPU}")
+
     try:
-        gpus = count_gpus()
+        gpus = find_gpus()
     except OSError as error:
-        raise Error(
-            f"this machine has an NVIDIA GPU, but {error}; repair the driver until nvidia-smi works, "
-            'or run without the GPU: --devices cpu (in Python, devices="cpu")'
-        ) from None
-    return [f"cuda:{index}" for index in range(gpus)] or ["cpu"]
+        raise unusable(str(error), "repair the driver until nvidia-smi works") from None
+    if not gpus.visible:
+        return ["cpu"]
+    if not gpus.extra:
+        raise unusable(
+            f"its driver supports only CUDA {gpus.cuda}", "update the driver to one for CUDA 12 or later"
+        )
+    if not find_spec("cupy"):
+        raise unusable(
+            "CuPy is not installed", f"install embedshard's extra with `pip install '.[{gpus.extra}]'`"
+        )
+    return [f"cuda:{index}" for index in range(gpus.visible)]
