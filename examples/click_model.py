@@ -9,13 +9,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import torch
 from datafiles import read_clicks, split
 from numpy.typing import NDArray
-from torch import distributed, nn
+from running import add_server_options, needs_extra, server_address
 
 import embedshard as es
-from embedshard.torch import EmbeddingFeatures, Optimizer
+
+with needs_extra("torch"):
+    import torch
+    from torch import distributed, nn
+
+    from embedshard.torch import EmbeddingFeatures, Optimizer
 
 WIDTH, HIDDEN, BATCH = 16, 64, 256  # all ranks share a batch
 
@@ -75,19 +79,16 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="lines of 0 or 1 and then features, each after a tab")
-    parser.add_argument(
-        "--address", help="a running server's HOST:PORT; by default rank 0 starts a temporary one"
-    )
+    add_server_options(parser)
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     if "RANK" not in os.environ:
         parser.error("start this with torchrun; --help shows how")
     labels, features = read_clicks(args.data)
-    distributed.init_process_group("gloo")
     with ExitStack() as stack:
-        address = [args.address]
-        if distributed.get_rank() == 0 and args.address is None:
-            address = [stack.enter_context(es.local()).address]
+        # Rank 0 starts the server before the ranks meet, so that a failure is reported once.
+        address = [stack.enter_context(server_address(args)) if os.environ["RANK"] == "0" else None]
+        distributed.init_process_group("gloo")
         distributed.broadcast_object_list(address)
         with es.connect(address[0], group=es.Group.from_torch(name="clicks")) as client:
             train(client, labels, features, args.epochs)

@@ -4,16 +4,19 @@ python examples/jax_ratings.py ratings.dat
 """
 
 import argparse
-from contextlib import ExitStack
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from datafiles import Ratings, read_ratings
+from running import add_server_options, needs_extra, server_address
 
 import embedshard as es
-from embedshard.jax import Embeddings
+
+with needs_extra("jax"):
+    import jax
+    import jax.numpy as jnp
+
+    from embedshard.jax import Embeddings
 
 USERS, ITEMS = "network-users", "network-items"
 WIDTH, HIDDEN, BATCH, DENSE_RATE = 16, 32, 256, 0.02
@@ -66,13 +69,12 @@ def train(client: es.Client, training: Ratings, held_out: Ratings, epochs: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="lines of user::item::rating[::time]")
-    parser.add_argument("--address", help="a running server's HOST:PORT; by default a temporary one starts")
+    add_server_options(parser)
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     training, held_out = read_ratings(args.data)
-    with ExitStack() as stack:
-        address = args.address or stack.enter_context(es.local()).address
-        train(stack.enter_context(es.connect(address)), training, held_out, args.epochs)
+    with server_address(args) as address, es.connect(address) as client:
+        train(client, training, held_out, args.epochs)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,16 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
 from datafiles import read_triples
-from torch import Tensor, nn
+from running import add_server_options, needs_extra, server_address
 
 import embedshard as es
-from embedshard.torch import Embedding, Optimizer
+
+with needs_extra("torch"):
+    import torch
+    from torch import Tensor, nn
+
+    from embedshard.torch import Embedding, Optimizer
 
 WIDTH, BATCH, NEGATIVES, RATE, STD, L3 = 64, 512, 512, 0.3, 0.01, 0.05
 
@@ -99,12 +103,13 @@ def read_graph(folder: Path) -> tuple[list[Tensor], int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train.txt, test.txt and perhaps valid.txt")
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("--address", help="a running server's HOST:PORT; by default a temporary one starts")
-    where.add_argument("--local", action="store_true", help="train in one process, with nn.Embedding")
+    add_server_options(parser)
+    parser.add_argument("--local", action="store_true", help="train in one process, with nn.Embedding")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=20)
     args = parser.parse_args()
+    if args.local and args.address:
+        parser.error("--local uses no server, so it takes no --address")
     if args.workers < 1:
         parser.error(f"--workers must be at least 1, not {args.workers}")
     parts, entities, relations = read_graph(args.data)
@@ -113,7 +118,7 @@ def main() -> None:
             model = in_process(entities, relations)
             train(model, torch.optim.Adagrad(model.parameters(), RATE), parts[0], entities, args.epochs)
         else:
-            address = args.address or stack.enter_context(es.local()).address
+            address = stack.enter_context(server_address(args))
             model = on_server(stack.enter_context(es.connect(address)))
             torch.multiprocessing.spawn(
                 work, (args.workers, address, parts[0], entities, args.epochs), args.workers

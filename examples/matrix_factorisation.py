@@ -4,15 +4,18 @@ python examples/matrix_factorisation.py ratings.dat
 """
 
 import argparse
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import torch
 from datafiles import Ratings, read_ratings
+from running import add_server_options, needs_extra, server_address
 
 import embedshard as es
-from embedshard.torch import Embedding, Optimizer
+
+with needs_extra("torch"):
+    import torch
+
+    from embedshard.torch import Embedding, Optimizer
 
 FACTORS, BATCH, L2 = 32, 256, 0.1
 
@@ -54,7 +57,7 @@ def train(client: es.Client, training: Ratings, held_out: Ratings, epochs: int, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="lines of user::item::rating[::time]")
-    parser.add_argument("--address", help="a running server's HOST:PORT; by default a temporary one starts")
+    add_server_options(parser)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="as stored"
@@ -62,9 +65,7 @@ def main() -> None:
     parser.add_argument("--wire-dtype", choices=["float32", "bfloat16"], default="float32", help="as sent")
     args = parser.parse_args()
     training, held_out = read_ratings(args.data)
-    with ExitStack() as stack:
-        address = args.address or stack.enter_context(es.local()).address
-        client = stack.enter_context(es.connect(address, wire_dtype=args.wire_dtype))
+    with server_address(args) as address, es.connect(address, wire_dtype=args.wire_dtype) as client:
         train(client, training, held_out, args.epochs, args.dtype)
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.libcuda import build_driver
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -53,3 +55,10 @@ def torchrun(tmp_path):
         return figures(output, measure)
 
     return run
+
+
+@pytest.fixture
+def card_without_cupy(tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", build_driver(tmp_path, version=12080))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setitem(sys.modules, "cupy", None)

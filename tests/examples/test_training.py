@@ -22,8 +22,10 @@ def ratings(tmp_path):
     return write(tmp_path / "ratings.dat", zip(users, items, values, strict=True), "::")
 
 
-def test_matrix_factorisation_learns_more_than_biases_on_a_server_of_its_own(run_here, ratings):
-    errors = run_here("matrix_factorisation", ratings, "--epochs=15", measure="RMSE")
+def test_matrix_factorisation_learns_more_than_biases_on_a_server_of_its_own(
+    run_here, ratings, card_without_cupy
+):
+    errors = run_here("matrix_factorisation", ratings, "--epochs=15", "--devices=cpu", measure="RMSE")
     assert errors[0] > 2 and errors[-1] < 0.5
 
 
