@@ -1,7 +1,8 @@
 """Test and measure embedshard on a GPU, within eight minutes: `python -m benchmarks.gpu_check`.
 
-It needs the dependencies, but no install of embedshard and no network. A stage that fails or runs out of time
-does not stop the later ones, and makes the exit status 1. The report for the docs comes last.
+It needs no install of embedshard and no network. It first names the packages that are missing, and then runs what it
+can without them. A stage that cannot run, fails or runs out of time does not stop the later ones, and makes the exit
+status 1. The report for the docs comes last.
 """
 
 import argparse
@@ -13,9 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import needs
 from benchmarks.report import hardware, markdown
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -32,13 +35,8 @@ TESTS = [
 # Seconds for each stage; what one leaves unused, the next may use.
 LIMITS = {"tests": 200, "kernels": 90, "steps": 160}
 
-_BENCHMARKS = {
-    "kernels": ["benchmarks.kernels"],
-    "steps": [
-        *("benchmarks", "--parts", "steps", "lookups", "start", "--rounds=2"),
-        *("--systems", "auto", "grpc", "log", "torch", "disk", "rpc-tcp", "rpc-shm"),
-    ],
-}
+# What each stage cannot run without, beside `needs.SERVER`. `command` leaves out the parts that need more.
+_REQUIRED = {"tests": ["pytest"], "kernels": ["torch"], "steps": []}
 _MAX_TEST_WORKERS = 8  # each starts shards of its own
 _GRACE = 5  # seconds from Ctrl-C, which has pytest print its failures so far, to SIGKILL
 
@@ -51,28 +49,47 @@ class Outcome:
     output: str
 
 
-def command(stage: str, options: argparse.Namespace) -> list[str]:
+def command(stage: str, options: argparse.Namespace, missing: Collection[str]) -> list[str]:
     if stage == "tests":
         workers = min(len(os.sched_getaffinity(0)), _MAX_TEST_WORKERS)
-        return ["pytest", "-q", "--tb=short", f"--numprocesses={workers}", *options.tests]
-    return [*_BENCHMARKS[stage], "--devices", options.devices, *(["--quick"] if options.quick else [])]
+        parallel = [] if "pytest-xdist" in missing else [f"--numprocesses={workers}"]
+        tests = [
+            path for path in options.tests if not ("torch" in missing and path.startswith("tests/torch"))
+        ]
+        return ["pytest", "-q", "--tb=short", "-rfEs", "-p", "benchmarks.skip_missing", *parallel, *tests]
+    common = ["--devices", options.devices, *(["--quick"] if options.quick else [])]
+    if stage == "kernels":
+        return ["benchmarks.kernels", *common]
+    parts = ["steps", "lookups", *([] if "typer" in missing or "rich" in missing else ["start"])]
+    systems = [
+        "auto",
+        "grpc",
+        "log",
+        "disk",
+        *([] if "torch" in missing else ["torch", "rpc-tcp", "rpc-shm"]),
+    ]
+    return ["benchmarks", "--parts", *parts, "--rounds=2", "--systems", *systems, *common]
+
+
+def environment(devices: str) -> dict[str, str]:
+    """For child processes, which take embedshard from this checkout."""
+    path = [str(ROOT / "client"), str(ROOT / "server"), os.environ.get("PYTHONPATH")]
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "PYTHONUNBUFFERED": "1",
+        "EMBEDSHARD_TEST_DEVICES": devices,
+    }
 
 
 def run_stage(stage: str, arguments: list[str], devices: str, limit: float) -> Outcome:
     """Run `python -m` with the arguments, and leave none of its processes behind."""
     print(f"== {stage}, for at most {limit:.0f} s: python -m {shlex.join(arguments)}", flush=True)
-    path = [str(ROOT / "client"), str(ROOT / "server"), os.environ.get("PYTHONPATH")]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, path)),
-        "PYTHONUNBUFFERED": "1",
-        "EMBEDSHARD_TEST_DEVICES": devices,
-    }
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", *arguments],
             cwd=ROOT,
-            env=environment,
+            env=environment(devices),
             stdin=subprocess.DEVNULL,
             stdout=output,
             start_new_session=True,
@@ -91,15 +108,16 @@ def run_stage(stage: str, arguments: list[str], devices: str, limit: float) -> O
         return Outcome(stage, failure, time.monotonic() - start, output.read().strip())
 
 
-def report(devices: str, outcomes: list[Outcome]) -> str:
+def report(devices: str, found: needs.Found, outcomes: list[Outcome]) -> str:
     rows, sections = [], []
     for outcome in outcomes:
         result = f"FAILED: {outcome.failure}" if outcome.failure else "passed"
         rows.append([outcome.stage, result, f"{outcome.seconds:.0f}"])
         body = outcome.output.rpartition("\n")[2] if outcome.stage == "tests" else outcome.output
-        sections.append(f"### {outcome.stage.capitalize()}\n\n{body}")
+        if body:
+            sections.append(f"### {outcome.stage.capitalize()}\n\n{body}")
     title = f"## `{devices}` on {hardware(devices)}"
-    return "\n\n".join([title, markdown(["stage", "result", "seconds"], rows), *sections]) + "\n"
+    return "\n\n".join([title, str(found), markdown(["stage", "result", "seconds"], rows), *sections]) + "\n"
 
 
 def stages(text: str) -> list[str]:
@@ -115,6 +133,9 @@ def main() -> None:
     add("--devices", default="cuda:0", help="cuda:0 (the default), another GPU, or cpu")
     add("--only", type=stages, default=list(LIMITS), metavar="STAGES", help=f"some of {','.join(LIMITS)}")
     add("--tests", nargs="+", default=TESTS, metavar="PATH", help=f"default: {' '.join(TESTS)}")
+    add(
+        "--needs", action="store_true", help="only say what is missing; the status is 1 if a stage cannot run"
+    )
     add("--quick", action="store_true", help="run the benchmarks at tiny sizes")
     add(
         "--out",
@@ -123,19 +144,31 @@ def main() -> None:
         help="also write the report here",
     )
     options = parser.parse_args()
+    found = needs.find(needs.programs(options.devices), environment(options.devices))
+    print(found, flush=True)
+    lacking = {
+        stage: [need for need in (*needs.SERVER, *_REQUIRED[stage]) if need in found.missing]
+        for stage in options.only
+    }
+    if options.needs:
+        sys.exit(any(lacking.values()))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running stage ends too
 
     outcomes, deadline = [], time.monotonic()
     try:
         for stage in options.only:
             deadline += LIMITS[stage]
-            outcome = run_stage(stage, command(stage, options), options.devices, deadline - time.monotonic())
+            if lacking[stage]:
+                outcomes.append(Outcome(stage, f"not run without {', '.join(lacking[stage])}", 0, ""))
+                continue
+            arguments = command(stage, options, found.missing)
+            outcome = run_stage(stage, arguments, options.devices, deadline - time.monotonic())
             outcomes.append(outcome)
             if stage == "tests":
                 print(outcome.output, flush=True)
     except KeyboardInterrupt:
         outcomes.append(Outcome(stage, "interrupted", 0, ""))
-    text = report(options.devices, outcomes)
+    text = report(options.devices, found, outcomes)
     print(f"\n{text}", end="", flush=True)
     if options.out:
         with options.out:

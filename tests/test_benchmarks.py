@@ -1,3 +1,4 @@
+import argparse
 import dataclasses
 import json
 import re
@@ -5,12 +6,13 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import grpc
 import ml_dtypes
 import numpy as np
 import pytest
 
 from benchmarks import __main__ as everything
-from benchmarks import breadth, chart, cost_model, gpu_check, peers
+from benchmarks import breadth, chart, cost_model, gpu_check, needs, peers
 from benchmarks.child import Child, ChildFailed
 from benchmarks.rounds import NotRun, Result, Timed, interleave
 from benchmarks.run import Run
@@ -201,22 +203,73 @@ def test_stage_that_runs_out_of_time_is_ended():
     assert outcome.seconds < 60
 
 
-def test_gpu_check_goes_on_after_a_failed_stage_and_installs_no_peer(tmp_path, monkeypatch):
-    commands, run_stage = {}, gpu_check.run_stage
-    stand_ins = {"tests": "1 / 0", "steps": "import os; print('on', os.environ['EMBEDSHARD_TEST_DEVICES'])"}
-
-    def run_stand_in(stage, arguments, *rest):
-        commands[stage] = arguments
-        return run_stage(stage, ["timeit", "-n1", "-r1", stand_ins[stage]], *rest)
-
-    out = tmp_path / "report.md"
-    monkeypatch.setattr(gpu_check, "run_stage", run_stand_in)
+@pytest.fixture
+def check_without(tmp_path, monkeypatch):
+    """Runs `gpu_check` as if some needs were missing. Its `tests` stage fails, and the others print their device."""
+    run_stage, out = gpu_check.run_stage, tmp_path / "report.md"
     monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "--devices=cpu", "--only=tests,steps", f"--out={out}"])
-    with pytest.raises(SystemExit, match="True"):
-        gpu_check.main()
-    assert re.search(r"\| tests \| FAILED.*\| steps \| passed.*on cpu", out.read_text(), re.DOTALL)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--devices=cpu", f"--out={out}"])
+
+    def run(*missing):
+        commands = {}
+
+        def run_stand_in(stage, arguments, *rest):
+            commands[stage] = arguments
+            code = (
+                "1 / 0"
+                if stage == "tests"
+                else "import os; print('on', os.environ['EMBEDSHARD_TEST_DEVICES'])"
+            )
+            return run_stage(stage, ["timeit", "-n1", "-r1", code], *rest)
+
+        assert set(missing) <= needs.programs("cpu").keys()
+        programs = {"numpy": "print(2.5)"} | dict.fromkeys(missing, "import not_installed")
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="True"):
+            patch.setattr(gpu_check, "run_stage", run_stand_in)
+            patch.setattr(needs, "programs", lambda _: programs)
+            gpu_check.main()
+        return commands, out.read_text()
+
+    return run
+
+
+def test_gpu_check_goes_on_after_a_failed_stage_and_installs_no_peer(check_without):
+    commands, text = check_without()
+    assert re.search(r"numpy 2.5.*\| tests \| FAILED.*\| steps \| passed.*on cpu", text, re.DOTALL)
     module, *arguments = commands["steps"]
     systems = everything.parse_options(arguments).systems
     assert module == everything.__package__ and "rpc-tcp" in systems
     assert not any(peers.PEERS[name].packages for name in systems if name in peers.PEERS)
+
+
+def test_gpu_check_names_what_is_missing_and_runs_the_rest(check_without):
+    commands, text = check_without("torch", "pytest-xdist", "typer")
+    assert "Missing: typer (ModuleNotFoundError: No module named 'not_installed')" in text
+    assert "| kernels | FAILED: not run without torch |" in text and commands.keys() == {"tests", "steps"}
+    assert "tests/store" in commands["tests"] and not re.search(
+        "torch|numprocesses", " ".join(commands["tests"])
+    )
+    options = everything.parse_options(commands["steps"][1:])
+    assert options.parts == ["steps", "lookups"] and options.systems == ["auto", "grpc", "log", "disk"]
+
+
+def test_gpu_check_starts_no_stage_without_the_device(check_without):
+    commands, text = check_without("the device")
+    assert not commands and text.count("not run without the device") == 3
+
+
+def test_needs_that_are_met_are_found_and_one_that_crashes_is_missing():
+    programs = {name: needs.programs("cpu")[name] for name in ("grpcio", "the server", "the device")}
+    found = needs.find(programs | {"crash": "import os; os._exit(139)"}, gpu_check.environment("cpu"))
+    assert found.missing == {"crash": "exit status 139"} and found.versions["grpcio"] == grpc.__version__
+
+
+def test_gpu_check_skips_tests_that_need_a_missing_package_and_no_others(tmp_path):
+    (tmp_path / "test_file.py").write_text("import not_installed.v1")
+    (tmp_path / "test_each.py").write_text(
+        "def test_skipped(): import not_installed\ndef test_failed(): import json.misspelt\ndef test_passed(): pass"
+    )
+    options = argparse.Namespace(tests=[str(tmp_path)])
+    outcome = gpu_check.run_stage("tests", gpu_check.command("tests", options, ["pytest-xdist"]), "cpu", 150)
+    assert "needs the module not_installed" in outcome.output
+    assert "1 failed, 1 passed, 2 skipped" in outcome.output
