@@ -4,6 +4,7 @@
 PYTHON ?= python3
 DEMO_ENV := .venv-demo
 TEST_ENV := .venv-test
+CHECK_ENV := .venv-check
 TOOLS := .venv-tools
 CONDA ?= micromamba
 PIP := -m pip install --quiet --disable-pip-version-check
@@ -11,8 +12,14 @@ PIP := -m pip install --quiet --disable-pip-version-check
 .PHONY: demo test soak soak-together soak-large fuzz lint bench gpu-check protos docs clean
 .PHONY: compose-check image-check kubernetes-check grpcurl-check namespaces-check crowd-check
 
-demo: $(DEMO_ENV)/installed
-	$(DEMO_ENV)/bin/embedshard demo $(ARGS)
+# cuda12 or cuda13, whichever suits this machine's driver and cards, or nothing if it has none or ARGS needs none.
+NEEDS_NO_GPU = $(findstring --devices cpu,$(subst =, ,$(ARGS)))$(filter --address%,$(ARGS))
+CUDA_EXTRA = $(if $(NEEDS_NO_GPU),,$(shell $(PYTHON) -I server/embedshard_server/gpu_probe.py extra))
+
+# Each CUDA extra gets an environment of its own, since the two cannot be installed together.
+demo:
+	@env=$(DEMO_ENV)$(addprefix -,$(CUDA_EXTRA)); \
+	$(MAKE) --silent $$env/installed && exec $$env/bin/embedshard demo $(ARGS)
 
 test: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/python -m pytest -q --numprocesses=2 $(ARGS)
@@ -52,12 +59,12 @@ lint: $(TEST_ENV)/installed
 bench: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/python -m benchmarks $(ARGS)
 
-# GPU machines often have the packages already, and no network: install only if $(PYTHON) lacks some.
+# GPU machines often have the packages already, and no network. So this installs only if a stage cannot run with
+# $(PYTHON), and if the installation fails it runs the other stages with $(PYTHON) after all.
 gpu-check:
-	@if $(PYTHON) -c 'import cupy, grpc_health, grpc_reflection, numba, torch, xdist' 2>/dev/null; \
-	then python='$(PYTHON)'; \
-	else $(MAKE) --silent $(TEST_ENV)/installed || exit; python=$(TEST_ENV)/bin/python; \
-	fi; \
+	@python='$(PYTHON)'; env=$(or $(addprefix $(CHECK_ENV)-,$(CUDA_EXTRA)),$(TEST_ENV)); \
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS) --needs >/dev/null; status=$$?; \
+	if [ $$status = 1 ] && $(MAKE) --silent $$env/installed; then python=$$env/bin/python; fi; \
 	exec "$$python" -m benchmarks.gpu_check $(ARGS)
 
 protos: $(TEST_ENV)/installed
@@ -75,6 +82,18 @@ $(DEMO_ENV)/installed: pyproject.toml
 	@echo "Installing embedshard into $(DEMO_ENV)"
 	$(PYTHON) -m venv $(DEMO_ENV)
 	$(DEMO_ENV)/bin/python $(PIP) --editable .
+	@touch $@
+
+$(DEMO_ENV)-%/installed: pyproject.toml
+	@echo "Installing embedshard with its $* extra into $(@D)"
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[$*]'
+	@touch $@
+
+$(CHECK_ENV)-%/installed: pyproject.toml
+	@echo "Installing embedshard, torch and pytest into $(@D)"
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[$*,torch]' pytest pytest-timeout pytest-xdist scipy
 	@touch $@
 
 $(TEST_ENV)/installed: pyproject.toml protos/requirements.txt
