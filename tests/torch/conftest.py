@@ -1,17 +1,22 @@
 import pytest
 import torch
 
-from embedshard.torch import Embedding, Optimizer, remote
+from embedshard.torch import Embedding, Optimizer
+from tests.torch.gpus import RealGpu, SimulatedGpu
 
 
-@pytest.fixture(params=["compiled", "torch"])
-def device(request, devices, monkeypatch):
-    """Once for each way of expanding and merging. torch's runs on a GPU if the servers do, else on the CPU."""
-    if request.param == "torch":
-        if devices.startswith("cuda") and torch.cuda.is_available():
-            return torch.device(devices.split(",")[0])
-        monkeypatch.setattr(remote, "HOST_DEVICES", ())
-    return torch.device("cpu")
+@pytest.fixture
+def gpu(devices):
+    """The worker's GPU: a real one if the servers have one, else a simulated one."""
+    real = devices.startswith("cuda") and torch.cuda.is_available()
+    with RealGpu(devices.split(",")[0]) if real else SimulatedGpu() as gpu:
+        yield gpu
+
+
+@pytest.fixture(params=["host", "gpu"])
+def device(request):
+    """Once for each way of expanding and merging: the client's compiled code on the host, and torch on a GPU."""
+    return torch.device("cpu") if request.param == "host" else request.getfixturevalue("gpu").device
 
 
 @pytest.fixture

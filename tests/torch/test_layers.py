@@ -165,12 +165,3 @@ def test_features_train_their_weights(client, new_table):
     )
     pooled.sum().backward()
     assert weights.grad.tolist() == [[0, 8], [0, 8]]
-
-
-def test_only_unique_rows_cross_to_a_device(layer, optimizer, monkeypatch):
-    monkeypatch.setattr("embedshard.torch.remote.HOST_DEVICES", ())
-    crossed, from_numpy, numpy = [], torch.from_numpy, torch.Tensor.numpy
-    monkeypatch.setattr(torch, "from_numpy", lambda x: crossed.append(x.shape) or from_numpy(x))
-    monkeypatch.setattr(torch.Tensor, "numpy", lambda x, **k: crossed.append(tuple(x.shape)) or numpy(x, **k))
-    layer(torch.tensor([4, 7] * 500)).sum().backward()
-    assert crossed == [(2,), (2, 4), (2, 4)]

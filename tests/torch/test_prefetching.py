@@ -19,7 +19,9 @@ def calls(monkeypatch):
     seen = []
     for owner, verb in ((es.Client, "prefetch"), (Prefetch, "result")):
         real = getattr(owner, verb)
-        monkeypatch.setattr(owner, verb, lambda *x, real=real: seen.append(real.__name__) or real(*x))
+        monkeypatch.setattr(
+            owner, verb, lambda *x, real=real, **k: seen.append(real.__name__) or real(*x, **k)
+        )
     return seen
 
 
@@ -50,6 +52,8 @@ class Everything(nn.Module):
 
     def forward(self, ids):
         outputs = [layer(*arguments) for layer, *arguments in self.calls(ids)]
+        # On CUDA, the backward of "max" adds in no fixed order. Whole numbers have one sum in every order.
+        outputs[4].register_hook(torch.round)
         return torch.cat([x.flatten() for x in (*outputs[:-1], *outputs[-1])])
 
 

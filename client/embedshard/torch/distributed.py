@@ -15,9 +15,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from embedshard.errors import InvalidArgument
-from embedshard.torch.handle import Handle, after_backward, current_pass, is_handle, weak_hook
+from embedshard.torch.handle import Handle, after_backward, current_pass, gradients, is_handle, weak_hook
 from embedshard.torch.remote import remote_modules
 from embedshard.torch.rows import Rows, squares
+from embedshard.torch.staging import download, upload
 
 _wrappers: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
@@ -97,7 +98,7 @@ class Ranks:
             )
         if not self.agreed:
             self._agree()
-        own = [handle.gradient() for handle in self._handles]
+        own = gradients(self._handles, values=True)
         ids: list[Any] = [None] * self.size
         distributed.all_gather_object(ids, [None if rows is None else rows.ids for rows in own], workers)
         used = [k for k in range(len(own)) if any(theirs[k] is not None for theirs in ids)]
@@ -128,7 +129,7 @@ class Ranks:
         wrapper = self._wrapper()
         if wrapper is None or not wrapper.require_backward_grad_sync:
             return
-        own = [handle.gradient() for handle in self._handles]
+        own = gradients(self._handles)
         mine = np.array([(0.0, 0.0) if rows is None else (1.0, rows.norm) for rows in own])
         sums = self._summed(mine, wrapper.process_group).tolist()
         for handle, rows, share, (users, norm) in zip(self._handles, own, self._shares, sums, strict=True):
@@ -137,9 +138,9 @@ class Ranks:
         self.agreed = True
 
     def _summed(self, numbers: Any, workers: Any) -> Any:
-        tensor = torch.from_numpy(numbers).to(self._handles[0].parameter.device)
+        tensor = upload(torch.from_numpy(numbers), self._handles[0].parameter.device)
         distributed.all_reduce(tensor, group=workers)
-        return tensor.numpy(force=True)
+        return download([tensor])[0].numpy()
 
 
 def _summands(rows: Rows | None, ids_by_rank: list[Any], width: int) -> Any:

@@ -10,8 +10,15 @@ import torch
 from embedshard.client import Client
 from embedshard.errors import DimensionMismatch, InvalidArgument
 from embedshard.features.layout import OutputLayout
-from embedshard.torch.bags import FlatBags, TensorBags, id_tensor, trains_weights
-from embedshard.torch.lookups import pooled_rows, prefetch_unique, unique_rows
+from embedshard.torch.bags import (
+    FlatBags,
+    TensorBags,
+    id_tensor,
+    trains_weights,
+    unpadded_ids,
+    with_ids_on_host,
+)
+from embedshard.torch.lookups import pooled_rows, pooled_with_torch, prefetch_unique
 from embedshard.torch.remote import CPU, RemoteModule, is_host
 
 
@@ -42,40 +49,36 @@ class EmbeddingFeatures(RemoteModule):
     @torch.compiler.disable
     def forward(self, features: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """The layout's outputs for each feature's bags, by name, in one round trip to each shard."""
-        self.layout._check_names(features)
-        device = self._device_for(x.ids if isinstance(x, TensorBags) else x for x in features.values())
-        on_host = is_host(device) and not any(map(trains_weights, features.values()))
-        if on_host:
-            outputs = pooled_rows(self, self.layout, _converted(features, _for_host, device))
+        device = self._checked_device(features)
+        if is_host(device) and not any(map(trains_weights, features.values())):
+            outputs = pooled_rows(self, self.layout, _converted(features, _for_host))
         else:
-            outputs = self._with_torch(_converted(features, FlatBags.of, device))
+            outputs = self._with_torch(_converted(features, lambda x: FlatBags.of(x, device)), device)
         return tuple(x if x.dtype is self._dtype else x.to(self._dtype) for x in outputs)
 
     @torch.compiler.disable
     def prefetch(self, features: Mapping[str, Any]) -> None:
         """As `Embedding.prefetch`."""
-        self.layout._check_names(features)
-        ids = _converted(features, _ids_on, CPU)
-        prefetch_unique(self, [np.concatenate([ids[name] for name in names]) for names in self._by_table])
+        device, ids = self._checked_device(features), _converted(features, unpadded_ids)
+        by_table = [np.concatenate([ids[name] for name in names]) for names in self._by_table]
+        prefetch_unique(self, by_table, device)
 
-    def _with_torch(self, bags: Mapping[str, FlatBags]) -> list[torch.Tensor]:
-        layout, by_table = self.layout, self._by_table
+    def _checked_device(self, features: Mapping[str, Any]) -> torch.device:
+        """Check the features' names, and return the device of their outputs."""
+        self.layout._check_names(features)
+        return self._device_for(x.ids if isinstance(x, TensorBags) else x for x in features.values())
+
+    def _with_torch(self, bags: Mapping[str, FlatBags], device: torch.device) -> list[torch.Tensor]:
+        layout = self.layout
         sizes = [len(bags[name].bounds) - 1 for name in layout._names]
         layout._check_sizes(sizes)
-        grouped = [
-            torch.cat([bags[name].ids for name in names]).unique(return_inverse=True) for names in by_table
-        ]
-        found = unique_rows(self, [unique for unique, _ in grouped])
+        by_table = [[(bags[x], layout.features[x].combiner) for x in names] for names in self._by_table]
+        found = pooled_with_torch(self, by_table, device)
         placed: list[list[tuple[int, torch.Tensor]]] = [[] for _ in layout.outputs]
-        for names, (_, positions), rows in zip(by_table, grouped, found, strict=True):
-            for name, own in zip(
-                names, positions.split([len(bags[name].ids) for name in names]), strict=True
-            ):
-                feature = layout.features[name]
-                pooled = bags[name].pool(own, rows, feature.combiner)
-                for at in feature.locations:
-                    length = layout.outputs[at.tensor_index][1]
-                    placed[at.tensor_index].append((at.dim0_offset * length + at.dim1_offset, pooled))
+        for name, pooled in zip(layout._names, found, strict=True):
+            for at in layout.features[name].locations:
+                length = layout.outputs[at.tensor_index][1]
+                placed[at.tensor_index].append((at.dim0_offset * length + at.dim1_offset, pooled))
         return [
             _laid_out(copies, found[0].new_zeros(()).expand(sizes[0], height * length)).view(-1, length)
             for copies, (height, length) in zip(placed, layout.outputs, strict=True)
@@ -85,25 +88,20 @@ class EmbeddingFeatures(RemoteModule):
         return f"features={list(self.layout.features)}, outputs={list(self.layout.outputs)}"
 
 
-def _converted(
-    features: Mapping[str, Any], convert: Callable[[Any, torch.device], Any], device: torch.device
-) -> dict[str, Any]:
+def _converted(features: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """Bring the features' ids to the host, and convert each feature. An error names its feature."""
     converted = {}
-    for name, feature in features.items():
+    for name, feature in zip(features, with_ids_on_host(list(features.values())), strict=True):
         try:
-            converted[name] = convert(feature, device)
+            converted[name] = convert(feature)
         except InvalidArgument as error:
             raise type(error)(f"feature {name!r}: {error}") from None
     return converted
 
 
-def _ids_on(feature: Any, device: torch.device) -> Any:
-    return FlatBags.of(feature, device).ids.numpy()
-
-
-def _for_host(feature: Any, device: torch.device) -> Any:
+def _for_host(feature: Any) -> Any:
     if isinstance(feature, TensorBags):
-        return FlatBags.of(feature, device).on_host()
+        return FlatBags.of(feature, CPU).on_host()
     return id_tensor(feature).numpy() if isinstance(feature, torch.Tensor) else feature
 
 

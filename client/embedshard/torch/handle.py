@@ -12,14 +12,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from embedshard.errors import InvalidArgument, InvalidState
 from embedshard.table import Table
 from embedshard.torch.rows import Rows, total
+from embedshard.torch.staging import download, upload
 
 PROBE = 2.0**-30  # adds nothing to a norm, and can still shrink by 2**-96 in float32
 _MOST_MISSED_STEPS = 20
+_CLEARED = (0.0, 0.0)
+
+Reading = Sequence[float]  # the two elements of a handle's gradient, on the host
 
 _other_steps = 0  # taken by optimizers that push nothing
 
@@ -49,7 +54,10 @@ class Handle:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.stepped = False
         self._rows: Rows | None = None
-        self._shown: float | None = None  # the norm that was put into the parameter's gradient
+        self._shown: Any = (
+            None  # the norm that was put into the parameter's gradient; a tensor until it is read
+        )
+        self._read_ahead: tuple[int, Reading] | None = None  # by another handle, during that backward pass
         self._arrived: dict[int, list[Rows]] = {}  # by backward pass
         self._incoming: tuple[Rows | None, Rows] | None = None
         self._missed, self._passed_over, self._other_steps = 0, False, _other_steps
@@ -70,10 +78,9 @@ class Handle:
         self._arrived.setdefault(key, []).append(rows)
         return self.parameter.new_zeros(2)
 
-    def gradient(self) -> Rows | None:
-        """The rows as the parameter's gradient now has them: rescaled, or None if it was cleared."""
-        grad = self.parameter.grad
-        norm, probe = (0.0, 0.0) if grad is None else grad.tolist()
+    def gradient(self, reading: Reading) -> Rows | None:
+        """The rows as the parameter's gradient, from `read`, has them: rescaled, or None if it was cleared."""
+        norm, probe = reading
         if norm == 0 and probe == 0:
             self.discard()
             return None
@@ -91,17 +98,17 @@ class Handle:
             )
         return None if self._rows is None else self._rows.scaled(factor)
 
-    def show(self, rows: Rows | None, norm: float) -> None:
+    def show(self, rows: Rows | None, norm: float | torch.Tensor) -> None:
         """Make `rows` the gradient, with `norm` as what torch sees of it."""
-        self._rows, self._shown = rows, norm
+        self._rows, self._shown, self._read_ahead = rows, norm, None
         self.parameter.grad = self._standing_for(norm)
 
     def discard(self) -> None:
         self._rows = self._shown = self._incoming = None
 
-    def for_step(self) -> Rows | None:
+    def for_step(self, reading: Reading) -> Rows | None:
         """`gradient`, unless another rank's is not finite. The push checks this rank's, and names the id."""
-        rows, self.stepped = self.gradient(), True
+        rows, self.stepped = self.gradient(reading), True
         if not math.isfinite(self._shown or 0) and (rows is None or math.isfinite(rows.norm)):
             raise InvalidState(
                 f"table {self.table.name!r}: another rank's gradient is not finite; skip this step with "
@@ -109,20 +116,51 @@ class Handle:
             )
         return rows
 
-    def _standing_for(self, norm: float) -> torch.Tensor:
-        return torch.tensor((norm, PROBE), dtype=torch.float32, device=self.parameter.device)
+    def _standing_for(self, norm: float | torch.Tensor) -> torch.Tensor:
+        if isinstance(norm, torch.Tensor):
+            pair = functional.pad(norm.float().view(1), (0, 1), value=PROBE)
+        else:
+            pair = torch.tensor((norm, PROBE), dtype=torch.float32, device="cpu")
+        return upload(pair, self.parameter.device)
+
+    def _read_on_host(self) -> Reading | None:
+        """None if the gradient or the norm is on a device."""
+        grad = self.parameter.grad
+        if isinstance(self._shown, torch.Tensor) or not (grad is None or grad.is_cpu):
+            return None
+        return _CLEARED if grad is None else grad.tolist()
+
+    def _read_in_backward(self) -> Reading:
+        """If that means a wait for the GPU, read the optimizer's other handles there too, which will be next."""
+        if (reading := self._read_on_host()) is not None:
+            return reading
+        key, ahead, self._read_ahead = current_pass(), self._read_ahead, None
+        if ahead is not None and ahead[0] == key:
+            return ahead[1]
+        others = [
+            handle
+            for optimizer in self.optimizers
+            for handle in optimizer._all_handles
+            if handle is not self and handle.parameter.device == self.parameter.device
+        ]
+        own, *readings = read([self, *others])
+        for handle, reading in zip(others, readings, strict=True):
+            handle._read_ahead = key, reading
+        return own
 
     def _gather(self) -> torch.Tensor | None:
         """All of a pass's lookups have arrived. `torch.autograd.grad` gets this far, but not to `_keep`."""
         if not (parts := self._arrived.pop(current_pass(), None)):
             return None
+        reading = self._read_in_backward()
         had_finite = self._shown is not None and math.isfinite(self._shown)
-        earlier, new = self.gradient(), total(parts)
+        earlier, new = self.gradient(reading), total(parts)
         self._passed_over = had_finite and (earlier is None or self._other_steps != _other_steps)
         self._incoming = earlier, new
         return self._standing_for(new.norm)
 
     def _keep(self) -> None:
+        self._read_ahead = None
         if self._incoming is None:
             return
         (earlier, rows), self._incoming = self._incoming, None
@@ -152,6 +190,33 @@ class Handle:
                 f"table {self.table.name!r} has had gradients for {self._missed} steps, and none was pushed; "
                 f"call step() on the embedshard.torch.Optimizer, which also steps its dense one. {frozen}"
             )
+
+
+def read(handles: Sequence[Handle], *, values: bool = False) -> list[Reading]:
+    """Each handle's reading, from one wait for the GPU. Norms come to the host too, and with `values` the rows."""
+    # On the CPU nothing needs copying. Rows whose norm has been read may still be on a GPU.
+    at_hand: list[Any] = [handle._read_on_host() for handle in handles]
+    if None not in at_hand and not any(x._rows and isinstance(x._rows.values, torch.Tensor) for x in handles):
+        return at_hand
+    wanted: list[Any] = []
+    for handle in handles:
+        rows = handle._rows
+        wanted += handle.parameter.grad, handle._shown, rows.values if rows is not None and values else None
+    fetched, readings = download(wanted), []
+    for index, handle in enumerate(handles):
+        (grad, norm, copy), rows = fetched[3 * index : 3 * index + 3], handle._rows
+        if rows is not None and isinstance(norm, torch.Tensor):  # then it is the rows' own
+            handle._shown = norm.item()
+            handle._rows = rows = rows._replace(norm=handle._shown)
+        if rows is not None and isinstance(copy, torch.Tensor):
+            handle._rows = rows._replace(values=copy.numpy())
+        readings.append(_CLEARED if grad is None else grad.tolist())
+    return readings
+
+
+def gradients(handles: Sequence[Handle], *, values: bool = False) -> list[Rows | None]:
+    """`Handle.gradient` of each, after one `read`."""
+    return list(map(Handle.gradient, handles, read(handles, values=values)))
 
 
 def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

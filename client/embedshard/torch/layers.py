@@ -4,16 +4,22 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from embedshard import limits
 from embedshard.errors import Conflict, DimensionMismatch, InvalidArgument
 from embedshard.features.layout import Feature, OutputLayout
 from embedshard.optimizers import optimizer_from
 from embedshard.table import Table
-from embedshard.torch.bags import FlatBags, TensorBags, id_tensor, trains_weights
-from embedshard.torch.lookups import expanded_rows, pooled_rows, prefetch_unique, unique_rows
-from embedshard.torch.remote import CPU, RemoteModule, is_host
+from embedshard.torch.bags import FlatBags, TensorBags, id_tensor, trains_weights, unpadded_ids
+from embedshard.torch.lookups import (
+    expanded_rows,
+    expanded_with_torch,
+    pooled_rows,
+    pooled_with_torch,
+    prefetch_unique,
+)
+from embedshard.torch.remote import RemoteModule, is_host
+from embedshard.torch.staging import download
 
 _MODES = ("sum", "mean", "max", "sqrtn")
 _ASSIGNED_BYTES = 2**26  # at a time
@@ -110,29 +116,30 @@ class Embedding(_OneTable):
     @torch.compiler.disable
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Rows of shape `input.shape + (width,)`, in one round trip."""
-        ids = id_tensor(input, self.table._ids_noun).to(self._device_for([input]))
+        ids, device = self._ids(input), self._device_for([input])
+        if not is_host(device):
+            return expanded_with_torch(self, ids.numpy(), self.padding_idx, device).to(self._dtype)
         if self.padding_idx is None:
-            return self._rows(ids)
+            return expanded_rows(self, ids.numpy()).to(self._dtype)
         kept = ids != self.padding_idx
-        rows = self._rows(ids[kept])
+        rows = expanded_rows(self, ids[kept].numpy()).to(self._dtype)
         return rows.new_zeros((*ids.shape, rows.shape[1])).masked_scatter_(kept[..., None], rows)
 
     @torch.compiler.disable
     def prefetch(self, input: torch.Tensor) -> None:
         """Start to fetch the rows for a later `forward` of these ids, whose result is the same without this."""
-        ids = id_tensor(input, self.table._ids_noun).numpy(force=True)
+        ids, device = self._ids(input).numpy(), self._device_for([input])
         if self.padding_idx is not None:
             ids = ids[ids != self.padding_idx]
-        if is_host(self._device_for([input])):
+        if is_host(device):
             self._source.prefetch([ids])
         else:
-            prefetch_unique(self, [ids.ravel()])
+            prefetch_unique(self, [ids.ravel()], device)
 
-    def _rows(self, ids: torch.Tensor) -> torch.Tensor:
-        if is_host(ids.device):
-            return expanded_rows(self, ids.numpy()).to(self._dtype)
-        unique, positions = torch.unique(ids, return_inverse=True)
-        return functional.embedding(positions, *unique_rows(self, [unique])).to(self._dtype)
+    def _ids(self, input: Any) -> torch.Tensor:
+        """Checked, and on the host."""
+        ids = id_tensor(input, self.table._ids_noun)
+        return ids if ids.is_cpu else download([ids])[0]
 
 
 class EmbeddingBag(_OneTable):
@@ -165,8 +172,7 @@ class EmbeddingBag(_OneTable):
         if is_host(device) and self.mode != "max" and not trains_weights(given):
             pooled = pooled_rows(self, self._layouts[self.mode], {"bags": bags.on_host()})[0]
         else:
-            unique, positions = torch.unique(bags.ids, return_inverse=True)
-            pooled = bags.pool(positions, unique_rows(self, [unique])[0], self.mode)
+            (pooled,) = pooled_with_torch(self, [[(bags, self.mode)]], device)
         return pooled.to(self._dtype)
 
     @torch.compiler.disable
@@ -177,7 +183,8 @@ class EmbeddingBag(_OneTable):
         per_sample_weights: torch.Tensor | None = None,
     ) -> None:
         """As `Embedding.prefetch`."""
-        prefetch_unique(self, [FlatBags.of(self._given(input, offsets, per_sample_weights), CPU).ids.numpy()])
+        ids = unpadded_ids(self._given(input, offsets, per_sample_weights))
+        prefetch_unique(self, [ids], self._device_for([input]))
 
     def _given(self, input: Any, offsets: Any, weights: Any) -> TensorBags:
         ids = id_tensor(input, self.table._ids_noun)
@@ -185,6 +192,7 @@ class EmbeddingBag(_OneTable):
             raise DimensionMismatch("flat ids need offsets; pass each bag's start, or (batch, position) ids")
         if weights is not None and self.mode == "max":
             raise InvalidArgument("mode 'max' takes no per_sample_weights; use 'sum', 'mean' or 'sqrtn'")
+        ids, offsets = download([ids, offsets])
         return TensorBags(ids, offsets, weights, self.padding_idx, self.include_last_offset)
 
     def extra_repr(self) -> str:

@@ -11,7 +11,7 @@ from embedshard.client import Client
 from embedshard.errors import InvalidArgument, InvalidState
 from embedshard.table import Table
 from embedshard.torch.distributed import Ranks
-from embedshard.torch.handle import Handle, is_handle, weak_hook
+from embedshard.torch.handle import Handle, is_handle, read, weak_hook
 from embedshard.torch.remote import remote_modules
 from embedshard.torch.rows import total
 
@@ -64,7 +64,8 @@ class Optimizer(torch.optim.Optimizer):
         self.dense: torch.optim.Optimizer | None = None
         self._handles = _tied_handles(model)
         self._layers = [(layer, list(layer._handles)) for layer in remote_modules(model)]
-        self._ranks = Ranks(model, [handle for handles in self._handles.values() for handle in handles])
+        self._all_handles = [handle for handles in self._handles.values() for handle in handles]
+        self._ranks = Ranks(model, self._all_handles)
         self._table_groups = [
             _TableGroup(
                 params=[handle.parameter for handle in handles], table=table.name, lr=_rate(table) or 0.0
@@ -80,9 +81,8 @@ class Optimizer(torch.optim.Optimizer):
             _take_out_handles(dense)
             dense.register_load_state_dict_post_hook(weak_hook(self._link))
         self._link()
-        for handles in self._handles.values():
-            for handle in handles:
-                handle.optimizers.add(self)
+        for handle in self._all_handles:
+            handle.optimizers.add(self)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -98,10 +98,13 @@ class Optimizer(torch.optim.Optimizer):
                 "gradients; step the later one, or create this one after it"
             )
         self._ranks.before_step()
+        readings = dict(zip(self._all_handles, read(self._all_handles, values=True), strict=True))
         pushes: dict[Client, tuple[dict[str, Any], dict[str, float]]] = {}
         for (table, handles), group in zip(self._handles.items(), self._table_groups, strict=True):
             gradients, rates = pushes.setdefault(table.client, ({}, {}))
-            if parts := [rows for handle in handles if (rows := handle.for_step()) is not None]:
+            if parts := [
+                rows for handle in handles if (rows := handle.for_step(readings[handle])) is not None
+            ]:
                 gradients[table.name] = total(parts)[:2]
                 if group["lr"] or _rate(table) is not None:
                     rates[table.name] = float(group["lr"])
@@ -115,10 +118,9 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients of the tables, and of `dense`'s parameters."""
         self._ranks.agreed = False
-        for handles in self._handles.values():
-            for handle in handles:
-                handle.parameter.grad = None
-                handle.discard()
+        for handle in self._all_handles:
+            handle.parameter.grad = None
+            handle.discard()
         if self.dense is not None:
             self.dense.zero_grad(set_to_none)
 

@@ -8,11 +8,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from embedshard.arrays import Ids
+from embedshard.arrays import Ids, Values
 from embedshard.batch import Batch
 from embedshard.errors import InvalidArgument, NotFound
 from embedshard.prefetch import Prefetch
 from embedshard.table import Table
+from embedshard.torch.staging import pinned_rows
 
 Item = TypeVar("Item")
 
@@ -29,32 +30,38 @@ class Source:
         self._tables, self._client = tables, tables[0].client
         self._pending: dict[Prefetch, _Wave | None] = {}  # oldest first
 
-    def prefetch(self, ids: Sequence[Ids]) -> None:
+    def prefetch(self, ids: Sequence[Ids], *, pinned: bool = False) -> None:
         """With each table's ids, as `lookup` will get them."""
         named = dict(zip(self.names, ids, strict=True))
         if (wave := _collecting.get()) is not None:
-            wave.wanted.append((self, {name: own.copy() for name, own in named.items()}))
+            wave.wanted.append((self, {name: own.copy() for name, own in named.items()}, pinned))
             return
-        self.start(named, None)
+        self.start(named, pinned, None)
         for oldest in [x for x, owner in self._pending.copy().items() if owner is None][:-_MOST_UNUSED]:
             self.drop(oldest)
 
-    def start(self, ids: Mapping[str, Ids], wave: _Wave | None) -> Prefetch:
-        self._pending[prefetch := self._client.prefetch(ids)] = wave
+    def start(self, ids: Mapping[str, Ids], pinned: bool, wave: _Wave | None) -> Prefetch:
+        self._pending[prefetch := self._client.prefetch(ids, out=self._pinned(ids) if pinned else None)] = (
+            wave
+        )
         return prefetch
 
     def drop(self, prefetch: Prefetch) -> None:
         self._pending.pop(prefetch, None)
         prefetch._abandon()
 
-    def lookup(self, ids: Mapping[str, Ids], *, missing: str = "init") -> Batch:
+    def lookup(self, ids: Mapping[str, Ids], *, missing: str = "init", pinned: bool = False) -> Batch:
+        """With `pinned`, the ids are flat, and rows that were not prefetched arrive in pinned memory."""
         batch = self._prefetched(ids) if self._pending else None
         if batch is None:
-            batch = self._client.lookup(ids, missing=missing)
+            batch = self._client.lookup(ids, out=self._pinned(ids) if pinned else None, missing=missing)
         for table, found in zip(self._tables, batch._tables.values(), strict=True):
             if found._known.id != table._known.id:
                 raise NotFound(f"table {table.name!r} was dropped; make a new layer on the one with its name")
         return batch
+
+    def _pinned(self, ids: Mapping[str, Ids]) -> dict[str, Values]:
+        return {x.name: pinned_rows(len(ids[x.name]), x.spec.width, x.spec.real) for x in self._tables}
 
     def _prefetched(self, ids: Mapping[str, Ids]) -> Batch | None:
         for prefetch, wave in self._pending.copy().items():
@@ -71,14 +78,14 @@ class _Wave:
     """One batch's prefetches. They start once the last batch's are used, which would otherwise queue behind them."""
 
     def __init__(self) -> None:
-        self.wanted: list[tuple[Source, dict[str, Ids]]] = []
+        self.wanted: list[tuple[Source, dict[str, Ids], bool]] = []
         self.following: _Wave | None = None
         self._unused: dict[Prefetch, Source] = {}
 
     def start(self) -> None:
         wanted, self.wanted = self.wanted, []
-        for source, ids in wanted:
-            self._unused[source.start(ids, self)] = source
+        for source, ids, pinned in wanted:
+            self._unused[source.start(ids, pinned, self)] = source
         self.used(None)
 
     def used(self, prefetch: Any) -> None:

@@ -12,11 +12,11 @@ from embedshard.torch.handle import Handle
 from embedshard.torch.prefetching import Source
 
 CPU = torch.device("cpu")
-HOST_DEVICES = ("cpu",)  # where the client's compiled code expands and merges rows; elsewhere torch does
 
 
 def is_host(device: torch.device) -> bool:
-    return device.type in HOST_DEVICES
+    """On the host the client's compiled code expands and merges rows. Elsewhere torch does."""
+    return device.type == "cpu"
 
 
 class NoLocalRows(InvalidArgument, AttributeError):

@@ -1,27 +1,37 @@
-"""A table's gradient on the host: a merged row for each distinct id."""
+"""A table's gradient: a merged row for each distinct id."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 from embedshard.arrays import Ids, Values
 from embedshard.compiled import compiled
 from embedshard.sparse.coo import CooGradient
+from embedshard.sparse.grouping import group
+from embedshard.torch.staging import upload
 
 
 class Rows(NamedTuple):
-    """Distinct ids in any order, contiguous values that nobody changes, and their Euclidean norm."""
+    """Distinct ids in any order, contiguous values that nobody changes, and their Euclidean norm.
+
+    The ids are always on the host. Values and norm that were computed on a GPU stay there, as tensors, until they
+    are needed, so that backward does not wait for the GPU.
+    """
 
     ids: Ids
-    values: Values
-    norm: float
+    values: Any  # an array, or a tensor on a GPU
+    norm: Any  # a float, or a tensor on that GPU
 
     @classmethod
-    def of(cls, ids: Ids, values: Values) -> Rows:
+    def of(cls, ids: Ids, values: Any) -> Rows:
+        if isinstance(values, torch.Tensor):
+            return cls(ids, values, torch.linalg.vector_norm(values, dtype=torch.float64))
         return cls(ids, values, math.sqrt(squares(values)))
 
     def scaled(self, factor: float) -> Rows:
@@ -34,10 +44,23 @@ class Rows(NamedTuple):
 def total(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
+    if devices := [part.values.device for part in parts if isinstance(part.values, torch.Tensor)]:
+        return _total_on(devices[0], parts)
     merged = CooGradient.from_unsorted(
         np.concatenate([part.ids for part in parts]), np.concatenate([part.values for part in parts])
     )
     return Rows.of(merged.indices, merged.values)
+
+
+def _total_on(device: torch.device, parts: Sequence[Rows]) -> Rows:
+    """Each id's rows are summed as a bag, which unlike `index_add` gives the same bits every time."""
+    ids, starts, order, _ = group(np.concatenate([part.ids for part in parts]))
+    given = [x.values if isinstance(x.values, torch.Tensor) else torch.from_numpy(x.values) for x in parts]
+    values = torch.cat([upload(x, device) for x in given])
+    if len(ids):
+        positions, offsets = (upload(torch.from_numpy(x), device) for x in (order, starts[:-1]))
+        values = functional.embedding_bag(positions, values, offsets, mode="sum")
+    return Rows.of(ids, values)
 
 
 @compiled
