@@ -1,11 +1,15 @@
-"""A worker that runs with Linux's own facilities taken away: `python -m tests.client.other_system SYSTEM ...`.
+"""A worker that runs with Linux's own facilities taken away.
 
-On a real macOS or Windows, give the system as "native", and nothing is taken away.
+    python other_system.py SYSTEM ADDRESS NEW_TABLE CHECKPOINT_FOLDER
+
+SYSTEM is "darwin" or "win32". On a real macOS or Windows it is "native", and nothing is taken away.
 """
 
+import ctypes
 import fnmatch
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 NOT_ON_MACOS = {
     "mmap": "MAP_POPULATE MADV_REMOVE MADV_HUGEPAGE",
@@ -42,6 +46,8 @@ def imitate(system):
                 delattr(module, attribute)
     if system == "win32":
         sys.modules["fcntl"] = sys.modules["resource"] = None
+        kernel32 = SimpleNamespace(GlobalMemoryStatusEx=lambda status: status.__setitem__(1, 2**33))
+        ctypes.windll = SimpleNamespace(kernel32=kernel32)
         external = numba.types.ExternalFunction.__init__
         # Loading compiled code that calls a function of libc, such as poll or madvise, now ends the process.
         numba.types.ExternalFunction.__init__ = lambda self, name, signature: external(
@@ -71,6 +77,8 @@ def work(address, name, checkpoints):
         assert (table.lookup(ids) == -counts).all()
         assert (client.prefetch({name: ids}).result()[name] == -counts).all()
         assert len(table.lookup(es.hash_ids(["a", "b"]))) == 2
+        layout = es.OutputLayout.concatenated({"bags": es.Feature(table)})
+        assert (layout.lookup(client, {"bags": ids.reshape(-1, 2)})[0] == -counts[::2] - counts[1::2]).all()
         client.checkpoint(name, tables=[name])
     assert (es.open_checkpoint(Path(checkpoints, name)).table(name).lookup(ids) == -counts).all()
     assert cli.run(["status", "--address", address]) == 0
