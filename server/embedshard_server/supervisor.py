@@ -19,6 +19,7 @@ from embedshard_server.metrics.families import Families
 from embedshard_server.metrics.port import MetricsPort
 from embedshard_server.metrics.scrapes import Scrapes
 from embedshard_server.placement import place_shards
+from embedshard_server.watchdog import Watchdog
 
 _POLL = 0.1
 # A shard that keeps ending by itself has a fault that restarts do not cure.
@@ -50,6 +51,7 @@ class Supervisor:
         self._watching = threading.Lock()
         self._scrapes = Scrapes(config.index for config in configs)
         self.metrics: MetricsPort | None = None
+        self._watchdog = Watchdog(kills=bool(configs[0].data_dir))
         try:
             if configs[0].metrics_port is not None:
                 self.metrics = MetricsPort(configs[0], Families(self._scrapes.gather))
@@ -101,6 +103,7 @@ class Supervisor:
     def stop(self) -> None:
         """End every shard, by force if need be, and wait for that. Calling it again does nothing."""
         self._stopping.set()
+        self._watchdog.stop()
         with self._watching:
             children, self.children = self.children, []
             metrics, self.metrics = self.metrics, None
@@ -164,6 +167,7 @@ class Supervisor:
             raise Conflict(message["conflict"])
         elif "serving" in message:
             del self._starting[index]
+            self._watchdog.watch(self._configs[index].index, self.children[index])
             self._failed_starts[index] = 0
 
     def _restart(self, index: int, death: Error) -> None:
@@ -171,6 +175,7 @@ class Supervisor:
             raise Unavailable(f"{death}; its rows are lost, so the server has stopped") from None
         dead, now = self.children[index], time.monotonic()
         killed = dead.process.poll() in (0, -signal.SIGKILL, -signal.SIGTERM)
+        self._watchdog.forget(self._configs[index].index)
         stop_children([dead])
         if not killed:
             self._failures[index] = [
