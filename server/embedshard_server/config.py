@@ -40,6 +40,11 @@ class ShardConfig:
     log_format: str | None = None  # "text" or "json"; None shows only warnings and errors
 
     @property
+    def checks_unix_user(self) -> bool:
+        """Whether only the server's own user and root get in, because nothing else proves who a caller is."""
+        return not self.token and not self.require_client_cert
+
+    @property
     def neighbours(self) -> range:
         """The shards on this machine, this one included."""
         count = self.shards // (len(self.peers) or 1)

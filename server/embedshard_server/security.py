@@ -17,6 +17,7 @@ from embedshard.wire.credentials import Tls, check_token, read_token, token_in
 from embedshard_server.certificates import rehearse
 from embedshard_server.durability import disk
 from embedshard_server.durability.folder import TOKEN
+from embedshard_server.ident import describe_user
 
 log = logging.getLogger("embedshard")
 
@@ -32,6 +33,15 @@ def bears(authorization: str, token: str | None) -> bool:
     """Whether that header has this token, in constant time."""
     given = authorization.encode(errors="replace")
     return bool(token) and hmac.compare_digest(given, f"Bearer {token}".encode())
+
+
+def other_user_refusal(uid: int | None) -> str:
+    """Why a server with no token refuses this caller, and how the caller can get in."""
+    who = "it cannot tell the caller's user" if uid is None else f"the caller is {describe_user(uid)}"
+    return (
+        f"this server has no token, so it lets in only {describe_user(os.geteuid())} and root, but {who}; "
+        "start it with --token-file FILE, and give the caller that token in EMBEDSHARD_TOKEN or EMBEDSHARD_TOKEN_FILE"
+    )
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ def health(
 
 def _trouble(connection: socket.socket, address: str, timeout: float) -> str | None:
     import grpc
-    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    from embedshard_server.health_protocol import check_health
 
     ca, cert, key = (os.environ.get(f"EMBEDSHARD_TLS_{name}") or None for name in ("CA", "CERT", "KEY"))
     options: list[tuple[str, object]] = [("grpc.enable_http_proxy", 0)]
@@ -54,13 +55,16 @@ def _trouble(connection: socket.socket, address: str, timeout: float) -> str | N
         channel = grpc.insecure_channel(address, options)
     with channel:
         try:
-            reply = health_pb2_grpc.HealthStub(channel).Check(
-                health_pb2.HealthCheckRequest(), timeout=timeout
-            )
+            answer = check_health(channel, "", timeout)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 return f"it did not answer within {timeout:g} s; it may be recovering"
             return f"{error.details()}; if it uses TLS, check EMBEDSHARD_TLS_CA, _CERT and _KEY"
-    return (
-        None if reply.status == reply.SERVING else "another shard on its machine is recovering, or has ended"
-    )
+    if not answer.serving:
+        return "another shard on its machine is recovering, or has ended"
+    for shard in answer.full_shards:
+        print(
+            f"embedshard: shard {shard} is full: it serves lookups, but refuses writes that need more memory or disk",
+            file=sys.stderr,
+        )
+    return None

@@ -1,4 +1,4 @@
-"""A machine's /metrics. It asks for the same tokens and certificates as the shards do: table names are users' data."""
+"""A machine's /metrics. It lets in the same callers as the shards do, because table names are users' data."""
 
 import socket
 import ssl
@@ -15,8 +15,9 @@ from prometheus_client.registry import Collector
 from embedshard.errors import Error
 from embedshard.limits import check_integer
 from embedshard_server.config import ShardConfig
+from embedshard_server.ident import is_trusted, uid_of
 from embedshard_server.logs import log
-from embedshard_server.security import bears
+from embedshard_server.security import bears, other_user_refusal
 
 _DEADLINE = 30.0  # for a whole connection
 _MOST_CONNECTIONS = 64  # then a new one ends the oldest
@@ -32,6 +33,7 @@ class MetricsPort(ThreadingTCPServer):
         port = check_integer("the metrics port", config.metrics_port, 0, 65535)
         self.address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         self.tokens = [token for token in (config.token, config.read_token) if token]
+        self.checks_unix_user = config.checks_unix_user
         self._deadlines: dict[Any, threading.Timer] = {}  # by connection, the oldest first
         registry = CollectorRegistry(auto_describe=False)
         registry.register(collector)
@@ -79,8 +81,13 @@ class _Handler(MetricsHandler):
             self.send_error(HTTPStatus.NOT_FOUND, "the metrics are at /metrics")
         elif tokens and not any(bears(given, token) for token in tokens):
             self.send_error(HTTPStatus.UNAUTHORIZED, "send either token as a Bearer credential")
+        elif self.server.checks_unix_user and not is_trusted(uid := self._uid()):
+            self.send_error(HTTPStatus.FORBIDDEN, explain=other_user_refusal(uid))
         else:
             super().do_GET()
+
+    def _uid(self) -> int | None:
+        return uid_of(self.client_address[:2], self.connection.getsockname()[:2])
 
 
 def _tls_context(config: ShardConfig) -> ssl.SSLContext | None:

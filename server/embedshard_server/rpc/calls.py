@@ -1,4 +1,4 @@
-"""Times every call, counts those that are refused, and lets none wait for its client without a deadline."""
+"""Has the guard admit each call, times it, counts refusals, and puts a deadline on waits for its client."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,17 +6,20 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from embedshard.errors import Error
 from embedshard.wire.endpoint import SERVICE
-from embedshard.wire.messages import error_from
+from embedshard.wire.messages import error_from, error_text, status_code
 from embedshard_server.metrics.counts import counts
+from embedshard_server.rpc.guard import Guard
+from embedshard_server.rpc.small_request import small_request
 from embedshard_server.rpc.streams import Seat, Streams
 
 
 class CallWatch(grpc.ServerInterceptor):
     """Serves every method as a stream: for any other kind, gRPC waits for the request on a thread, for ever."""
 
-    def __init__(self, streams: Streams) -> None:
-        self._streams = streams
+    def __init__(self, streams: Streams, guard: Guard) -> None:
+        self._streams, self._guard = streams, guard
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         handler = continuation(handler_call_details)
@@ -27,14 +30,16 @@ class CallWatch(grpc.ServerInterceptor):
         name = method if service == SERVICE.full_name and method in SERVICE.methods_by_name else "other"
 
         def serve(requests: Iterator[Any], context: Any) -> Iterator[Any]:
-            if handler.request_deserializer:
-                requests = _decoded(requests, handler.request_deserializer, context)
             # An Exchange takes a seat of its own.
             seat = None if name == "Exchange" else self._streams.enter(context.cancel)
             try:
+                if not self._admit(handler_call_details.method, context):
+                    requests = small_request(context)
+                if handler.request_deserializer:
+                    requests = _decoded(requests, handler.request_deserializer, context)
                 if seat and handler.unary_unary:
                     yield _answer(name, handler.unary_unary, next(requests, None), context, seat)
-                else:  # reflection and refusals are brief, so all of their time counts as a wait for the client
+                else:  # reflection is brief, so all of its time counts as a wait for the client
                     yield from handler.stream_stream(requests, context)
             finally:
                 if seat:
@@ -44,6 +49,12 @@ class CallWatch(grpc.ServerInterceptor):
                     counts.refuse(f"a call ({name})", error_from(context.code().value[0], details))
 
         return grpc.stream_stream_rpc_method_handler(serve, None, handler.response_serializer)
+
+    def _admit(self, method: str, context: grpc.ServicerContext) -> bool:
+        try:
+            return self._guard.admit(method, context)
+        except Error as error:
+            context.abort(status_code(error), error_text(error))
 
 
 def _decoded(requests: Iterator[bytes], decode: Callable[[bytes], Any], context: Any) -> Iterator[Any]:

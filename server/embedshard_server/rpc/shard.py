@@ -1,5 +1,6 @@
 """One shard: its device, store and gRPC server, put together."""
 
+import secrets
 import tempfile
 import threading
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from embedshard.errors import Error
 from embedshard.wire import embedshard_pb2 as pb
@@ -23,6 +24,7 @@ from embedshard_server.durability.log import Log
 from embedshard_server.durability.snapshots import Snapshots
 from embedshard_server.durability.state import ShardState
 from embedshard_server.durability.storage import Storage
+from embedshard_server.health_protocol import HEALTH
 from embedshard_server.kernels.custom import load_rules
 from embedshard_server.metrics.readings import Readings, take_readings
 from embedshard_server.rpc.calls import CallWatch
@@ -31,7 +33,7 @@ from embedshard_server.rpc.checkpoints import Checkpoints
 from embedshard_server.rpc.door import Door
 from embedshard_server.rpc.exchange import Exchanges
 from embedshard_server.rpc.guard import Guard
-from embedshard_server.rpc.health import HEALTH, health_handler
+from embedshard_server.rpc.health import health_handler, reflection_pool
 from embedshard_server.rpc.intake import Intake
 from embedshard_server.rpc.jobs import Jobs
 from embedshard_server.rpc.network import Network
@@ -61,14 +63,15 @@ class Shard:
         owners = deal_buckets(config.shards)
         self._rules = load_rules(config.optimizer_modules)
         self._store = Store(device, host_budget, self._rules, owners, config.index)
-        self._guard = Guard(config.token, config.read_token)
+        self._guard = Guard(config, lambda: (config.host, self.port))
         self._streams, self._stopping = Streams(), threading.Event()
         self._intake = Intake(memory.largest_write)
         self._server = grpc.server(
             ThreadPoolExecutor(MOST_CALLS),
-            interceptors=[CallWatch(self._streams), self._guard],
+            interceptors=[CallWatch(self._streams, self._guard)],
             options=[
                 *TRANSPORT_OPTIONS,
+                ("grpc.compression_enabled_algorithms_bitset", 1),  # none, or a small message could grow huge
                 ("grpc.so_reuseport", 0),
             ],  # or two servers would share a port silently
             maximum_concurrent_rpcs=MOST_CALLS,
@@ -76,8 +79,8 @@ class Shard:
         self._network = Network(config)
         self.port = self._network.listen(self._server)
         self._checkpoint_folder = CheckpointFolder(config.checkpoint_dir)
-        # Made only when a restore needs it.
-        scratch = Storage(Path(tempfile.gettempdir(), f"embedshard-{config.cluster_id}-{config.index}"))
+        # Made only when a restore needs it. The name is random, so that no other user can make it first.
+        scratch = Storage(Path(tempfile.gettempdir(), f"embedshard-{secrets.token_hex(16)}"))
         self._storage = (
             ShardFolder(config.data_dir, config.cluster_id, config.index) if config.data_dir else scratch
         )
@@ -124,9 +127,13 @@ class Shard:
         jobs = Jobs(self._state, checkpoints.work)
         service = Service(cluster, exchanges, peers, checkpoints, jobs, self._guard, roster)
         neighbours = [peers[shard] for shard in config.neighbours if shard != config.index]
-        self._server.add_generic_rpc_handlers([service.handler(), health_handler(neighbours)])
+        self._server.add_generic_rpc_handlers(
+            [service.handler(), health_handler(config.index, lambda: False, neighbours)]
+        )
         reflection.enable_server_reflection(
-            [SERVICE.full_name, HEALTH, reflection.SERVICE_NAME], self._server
+            [SERVICE.full_name, HEALTH, reflection.SERVICE_NAME],
+            self._server,
+            reflection_pool(reflection_pb2.DESCRIPTOR),
         )
 
         def joined(cluster_id: str) -> None:
