@@ -176,6 +176,19 @@ def test_child_that_is_slow_to_stop_may_finish_even_if_it_was_suspended(child_ru
     assert child.process.returncode == 0
 
 
+def test_a_second_ctrl_c_kills_a_child_that_is_still_stopping(child_running):
+    child = child_running(
+        "import os; time.sleep(0.2); os.kill(os.getppid(), signal.SIGUSR1); time.sleep(1000)"
+    )
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            children.stop_children([child])
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert child.process.returncode == -signal.SIGKILL
+
+
 @pytest.mark.parametrize(
     ("code", "limit"),
     [

@@ -78,6 +78,16 @@ def test_frozen_shard_is_named_and_restarted_and_its_clients_go_on(start, tmp_pa
     assert message.startswith(f"shard 1 (pid {frozen}) is frozen")
 
 
+def test_shard_that_freezes_while_it_restarts_is_restarted_again(start, tmp_path, caplog):
+    with start(data_dir=tmp_path / "data") as server, es.connect(server.address) as client:
+        (first,) = server.pids
+        os.kill(first, signal.SIGKILL)
+        (second,) = eventually(lambda: set(server.pids) - {first})
+        os.kill(second, signal.SIGSTOP)
+        assert f"(pid {second})" in eventually(lambda: logged(caplog, "frozen"))[0]
+        assert client.tables() == []
+
+
 def test_frozen_shard_in_memory_is_named_and_keeps_its_rows(start, caplog):
     with start() as server, es.connect(server.address) as client:
         client.create_table("t", 1).assign([7], [[3]])

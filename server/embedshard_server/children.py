@@ -50,6 +50,7 @@ class Child:
 
     def __init__(self, name: str, module: str, *, import_from_cwd: bool = False) -> None:
         self.name = name
+        self._beats = 0
         ours, theirs = socket.socketpair()
         self.heartbeats = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", 0)  # noqa: SIM115
         descriptors = [theirs.fileno(), self.heartbeats.fileno()]
@@ -71,11 +72,17 @@ class Child:
         """Read the message that is waiting; raise if it reports a failure, or if the child has ended."""
         try:
             message: Message = json.loads(self.channel.recv_bytes())
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):  # the latter if it ended in the middle of a message
             raise Unavailable(f"{self.name} {self._ending()}") from None
         if "error" in message:
             raise Error(f"{self.name}: {message['error']}")
         return message
+
+    def count_heartbeats(self) -> int:
+        """How many the child has sent so far."""
+        received = int.from_bytes(self.heartbeats.read(8) or b"", sys.byteorder)
+        self._beats += received
+        return self._beats
 
     def _ending(self) -> str:
         try:
@@ -91,14 +98,14 @@ class Progress:
     """Measures for how long a child has been idle, and for how long it has sent no heartbeat.
 
     Time counts only while `update` is being called. A pause of this process, or of the whole machine, is therefore
-    never held against the child. Use one instance for a child at a time, because reading heartbeats consumes them.
+    never held against the child.
     """
 
     def __init__(self, child: Child) -> None:
         self.child = child
         self.idle_seconds = self.silent_seconds = 0.0
         self._activity = Activity(child.process.pid)
-        self._sampled = time.monotonic()
+        self._sampled, self._beats = time.monotonic(), 0
 
     def update(self, *, heartbeat_is_progress: bool = False) -> None:
         """Call this at least once a second. With `heartbeat_is_progress` it costs a healthy child only one read."""
@@ -106,7 +113,8 @@ class Progress:
             return
         self._sampled += elapsed
         elapsed = min(elapsed, 2 * _SAMPLE_INTERVAL)
-        heard = self.child.heartbeats.read(8)
+        before, self._beats = self._beats, self.child.count_heartbeats()
+        heard = self._beats != before
         self.silent_seconds = 0.0 if heard else self.silent_seconds + elapsed
         worked = (heard and heartbeat_is_progress) or self._activity.has_worked()
         self.idle_seconds = 0.0 if worked else self.idle_seconds + elapsed

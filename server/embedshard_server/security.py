@@ -38,8 +38,9 @@ def bears(authorization: str, token: str | None) -> bool:
 def other_user_refusal(uid: int | None) -> str:
     """Why a server with no token refuses this caller, and how the caller can get in."""
     who = "it cannot tell the caller's user" if uid is None else f"the caller is {describe_user(uid)}"
+    allowed = f"{describe_user(os.geteuid())} and root" if os.geteuid() else "root"
     return (
-        f"this server has no token, so it lets in only {describe_user(os.geteuid())} and root, but {who}; "
+        f"this server has no token, so it lets in only {allowed}, but {who}; "
         "start it with --token-file FILE, and give the caller that token in EMBEDSHARD_TOKEN or EMBEDSHARD_TOKEN_FILE"
     )
 

@@ -192,6 +192,7 @@ class Supervisor:
         event("restart", f"{death}; restarting it", level=logging.WARNING, shard=shard)
         self._scrapes.restarts[shard] += 1
         self.children[index] = self._spawn(index)
+        self._watchdog.watch(shard, self.children[index])
 
 
 def _address(host: str, port: int) -> str:
