@@ -35,10 +35,10 @@ def start(tmp_path, monkeypatch):
     numba.config.reload_config()
     (tmp_path / "caller.py").write_text(CALLER)
 
-    def start(callees=CALLEES):
+    def start(callees=CALLEES, name="callees"):
         monkeypatch.setitem(sys.modules, "callees", module := ModuleType("callees"))
         exec(callees, vars(module))
-        exec(compile(CALLER, tmp_path / "caller.py", "exec"), scope := {"__name__": "callees"})
+        exec(compile(CALLER, tmp_path / "caller.py", "exec"), scope := {"__name__": name})
         return scope["caller"]
 
     yield start
@@ -57,6 +57,14 @@ def outcome(function, x=1):
 def test_an_upgrade_of_a_callee_or_a_constant_in_another_file_is_noticed(start, old, new, result):
     assert [outcome(start()), outcome(start())] == [(4, False), (4, True)]
     assert outcome(start(CALLEES.replace(old, new))) == (result, False)
+
+
+def test_code_of_a_module_that_had_another_name_is_compiled_again(start, monkeypatch):
+    """A file of optimizers is named after its path, so this happens when its folder is moved."""
+    monkeypatch.setitem(sys.modules, "before_the_move", ModuleType("before_the_move"))
+    assert outcome(start(name="before_the_move")) == (4, False)
+    monkeypatch.delitem(sys.modules, "before_the_move")
+    assert outcome(start()) == (4, False)
 
 
 def test_code_for_another_signature_or_processor_is_never_loaded(start, tmp_path, monkeypatch):

@@ -65,6 +65,7 @@ def _parts(value: Any, attributes: list[str], callers: list[Any]) -> Iterator[st
         names, scope = _names(function.__code__), function.__globals__
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         used = (function.__defaults__, *cells, *(scope[name] for name in names if name in scope))
+        yield function.__module__  # compiled code imports it by this name
         yield from _parts((function.__code__, *used), names, [*callers, function])
     else:
         yield getattr(value, "__name__", None) or repr(value)
