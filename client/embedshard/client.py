@@ -86,6 +86,7 @@ class Client:
         self._connection = connection
         self._lock = threading.Lock()
         self._by_name: dict[str, Table] = {}
+        self._opened: set[str] = set()  # every table that it has had a handle on, for checkpoints
         self._bundles: dict[tuple[Table, ...], list[Bundle]] = {}
         self._changes = 0  # to the handles
         # Not `close`: collection can happen on the very threads that closing waits for.
@@ -116,8 +117,7 @@ class Client:
 
     def table(self, name: str) -> Table:
         """The table that has this name now."""
-        request = pb.GetCatalogRequest(name=check_name(name))
-        return self._adopt(self._connection.call("GetCatalog", request).tables[0])
+        return self._adopt(self._find(name))
 
     def tables(self) -> list[str]:
         """The tables' names, sorted."""
@@ -126,7 +126,7 @@ class Client:
     def drop_table(self, name: str) -> None:
         """Delete a table and free its memory. Handles on it stop working, even if the name is used again."""
         self.flush()
-        self._connection.call("DropTable", pb.DropTableRequest(table_id=self.table(name)._known.id))
+        self._connection.call("DropTable", pb.DropTableRequest(table_id=self._find(name).id))
         self._by_name.pop(name, None)
 
     def lookup(
@@ -183,13 +183,16 @@ class Client:
 
         It holds exactly this client's pushes so far; other clients go on meanwhile. An `incremental` checkpoint
         holds only the rows written since the newest checkpoint of these tables, and needs that one.
+        Its own tables, which `restore` and `prune_checkpoints` go by, are `tables`, or else those that this client
+        has opened, or else all.
         """
-        return calls.save(self._connection, name, tables, extra, incremental, overwrite)
+        return calls.save(self._connection, name, tables, extra, incremental, overwrite, self._opened.copy())
 
     def restore(self, name: str, *, tables: Sequence[str] | None = None) -> bytes | None:
         """Put back a checkpoint's tables, by default all, for every client, and return its `extra`.
 
         All of them are restored or none. Other tables stay. Pushes that were made for the earlier rows are refused.
+        Without `tables`, it raises `Conflict` rather than discard writes to a table that is not the checkpoint's own.
         """
         extra = calls.restore(self._connection, name, tables)
         self._refresh()
@@ -204,8 +207,11 @@ class Client:
         calls.delete(self._connection, name)
 
     def prune_checkpoints(self, keep_last: int) -> list[str]:
-        """Delete all but the newest `keep_last` checkpoints and those that they build on. Returns their names."""
-        return calls.prune(self._connection, keep_last)
+        """Delete all but the newest `keep_last` checkpoints of each table and their bases, and return the names.
+
+        If this client has opened any tables, it leaves alone the checkpoints that were saved for others.
+        """
+        return calls.prune(self._connection, keep_last, self._opened.copy())
 
     def import_table(
         self,
@@ -302,6 +308,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _find(self, name: str) -> pb.Table:
+        return self._connection.call("GetCatalog", pb.GetCatalogRequest(name=check_name(name))).tables[0]
+
     def _catalog(self) -> Sequence[pb.Table]:
         tables = self._connection.call("GetCatalog", pb.GetCatalogRequest()).tables
         return [table for table in tables if not table.words and not table.pending]
@@ -343,6 +352,7 @@ class Client:
         """This client's one handle on a table, brought up to date."""
         known = Known(message.id, message.epoch, spec_of(message.spec))
         with self._lock:
+            self._opened.add(known.spec.name)
             table = self._by_name.get(known.spec.name)
             if table is None or table._known.id != known.id:
                 table = self._by_name[known.spec.name] = Table(self, known)

@@ -26,6 +26,8 @@ SEGMENT_BYTES = 2**28
 PLAIN_IDS = 2**22  # in one `Lookup` or `Push`
 
 STREAMS = 2048
+IDLE_WRITERS = 4 * STREAMS  # that a shard remembers though they have no stream; and as many groups
+UNACKNOWLEDGED_WRITES = 1024  # of one client
 REQUEST_BYTES = 2**24  # on a stream
 REQUEST_OPERATIONS = 2**16  # reads and pieces of writes
 WRITE_BLOCKS = 2**18

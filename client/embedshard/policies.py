@@ -44,7 +44,7 @@ class AfterSteps(Policy):
 
 @dataclass(frozen=True)
 class AfterSeconds(Policy):
-    """Expire a row `seconds` after its last write, by its shard's clock."""
+    """Expire a row once its table has been served for `seconds` since the row's last write."""
 
     seconds: float
 

@@ -67,7 +67,7 @@ def test_bad_file_is_named_and_the_tables_stay(client, saved, file, harm):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda fields: fields.update(format=2, news=1), "manifest.json has format 2, .* upgrade it"),
+        (lambda fields: fields.update(format=99, news=1), "manifest.json has format 99, .* upgrade it"),
         (lambda fields: fields.pop("parts"), "manifest.json is not a checkpoint's manifest"),
         (lambda fields: fields.update(created="soon"), "manifest.json is not a checkpoint's manifest"),
         (lambda fields: fields["parts"][1].pop("files"), r"saved lack \d+ rows"),

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import embedshard as es
-from embedshard.checkpoints.documents import FORMAT
 from tests.checkpoints.recorded import plain_push, record, step_further
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASED_FORMATS = [1]
 EXTRA = {"base": b"first", "incremental": bytes(range(256))}
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=RELEASED_FORMATS)
 def fixture(request):
     return FIXTURES / f"format-{request.param}"
 

@@ -34,6 +34,7 @@ class DurableShard(Shard):
         self._table_ids = iter(range(self.state.catalog.last_table_id + 1, 2**16))
 
     def __exit__(self, *error):
+        self.journal.log_clock(at_once=True)
         crash(self.log, self.folder)
         self.folder.close()
         super().__exit__()
@@ -44,8 +45,8 @@ class DurableShard(Shard):
             write.add(block)
         self.journal.commit(self.writer, print, write)
         self.journal.wait(self.writer, self.writer.applied)
-        if write.refusal:
-            raise write.refusal
+        if write.error:
+            raise write.error
 
     def sweep(self):
         """As at a start, delete the files that do not count."""

@@ -146,9 +146,9 @@ def test_newer_format_is_refused(path, pattern):
     with DurableShard(path) as shard:
         shard.snapshot()
     (file,) = path.glob(pattern)
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
     with (
-        pytest.raises(es.StorageError, match=f"{file.name} has format 2.*upgrade"),
+        pytest.raises(es.StorageError, match=f"{file.name} has format 99.*upgrade"),
         DataFolder(path.parents[1]),
     ):
         DurableShard(path)

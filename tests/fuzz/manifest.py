@@ -14,7 +14,7 @@ from embedshard.wire import storage_pb2 as stored
 from embedshard_server.durability.checkpoint_folder import CheckpointFolder
 from embedshard_server.durability.storage import Storage
 from embedshard_server.rpc.catalog import Catalog
-from embedshard_server.rpc.checkpoints import _stage_part, _tables_to_restore
+from embedshard_server.rpc.restore_plan import stage_part, tables_to_restore
 from tests.fuzz.mutations import mutate_message
 from tests.fuzz.target import Target, empty_shard
 
@@ -59,12 +59,13 @@ class Manifest(Target):
     def _restore(self):
         """As a server of one shard does. A fault after the commit ends the shard, and so is a finding."""
         manifest = self._place.manifest(NAME)
-        tables = _tables_to_restore(manifest, [], "job")
+        tables = tables_to_restore(manifest, [], "job")
         chain = self._place.whole_chain(manifest, {table.source.table_id for table in tables})
         with empty_shard(self._scratch) as state:
             numbered = Catalog(state, []).numbered(tables)
-            state.stage("job", _stage_part(tables, chain, 0, 1), self._place)
-            state.install(pb.Catalog(version=1, tables=numbered))
+            state.install(pb.Catalog(version=1, restoring="job"))
+            state.stage("job", stage_part(tables, chain, 0, 1), self._place)
+            state.install(pb.Catalog(version=2, tables=numbered))
             names = [(table.spec.name, table.words) for table in tables]
             assert len(set(names)) == len(names)
 

@@ -64,16 +64,16 @@ def test_every_rank_hears_that_learning_rates_differed_and_nothing_changes(ranks
     assert table.step == 1
 
 
-def test_one_rank_with_a_dropped_table_fails_the_step_for_all(ranks, new_table, client):
+def test_all_ranks_hear_of_one_ranks_dropped_table_and_the_other_tables_step(ranks, new_table, client):
     first, second = ranks()
     gone = second.client.table(new_table().name)
     client.drop_table(gone.name)
     first.push(IDS, ONES)
     gone.push(IDS, ONES)
     for handle in (first, second):
-        with pytest.raises(es.NotFound, match=r"rank 1: table .* was dropped"):
+        with pytest.raises(es.NotFound, match=r"table .* was dropped.*other tables have taken it"):
             handle.client.flush()
-    assert (first.lookup(IDS) == 0).all()
+    assert (first.lookup(IDS) == -0.5).all()
 
 
 @pytest.mark.parametrize("wait", [lambda table: table.lookup(IDS), lambda table: table.client.flush()])
@@ -115,3 +115,24 @@ def test_part_that_is_too_large_refuses_the_step_which_still_counts(server_with,
         with pytest.raises(es.Full, match="rank 1: a write of"):
             table.client.flush()
     assert (len(table), table.step) == (0, 1)
+
+
+@pytest.mark.parametrize("next_call", ["push", "lookup"])
+def test_an_interrupted_assign_is_not_overtaken(join, table, monkeypatch, next_call):
+    own, ids = join(0, 1).table(table.name), np.arange(100)
+    individual = own.client._connection._individual
+
+    def interrupt(sequence):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        # It strikes once the assign is handed over. Its streams are slow, and send it only when they are asked to.
+        patch.setattr(individual, "_settle", interrupt)
+        for link in individual.links:
+            patch.setattr(link, "wake", lambda urgent: None)
+        with pytest.raises(KeyboardInterrupt):
+            own.assign(ids, np.full((100, 4), 100))
+    if next_call == "push":
+        own.push(ids, -np.ones((100, 4)))
+        own.client.flush()
+    assert np.unique(own.lookup(ids)).tolist() == [101 if next_call == "push" else 100]

@@ -89,8 +89,8 @@ class Shard:
         with self.store.lock:
             write.prepare()
             write.apply()
-        if write.refusal:
-            raise write.refusal
+        if write.error:
+            raise write.error
 
     def lookup_together(self, ids, missing="init"):
         block = self.block({name: (own, None) for name, own in ids.items()})

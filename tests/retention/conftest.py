@@ -9,5 +9,5 @@ from embedshard_server.store import clock
 def wall(monkeypatch):
     """The time that stores in this process see: set `wall.seconds`."""
     wall = SimpleNamespace(seconds=1_000_000)
-    monkeypatch.setattr(clock, "time", SimpleNamespace(time_ns=lambda: wall.seconds * 10**9))
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic_ns=lambda: wall.seconds * 10**9))
     return wall

@@ -30,7 +30,7 @@ def test_recovery_matches_the_model_though_rows_go_during_snapshots(tmp_path, wa
                 family.block_rows = 16  # so that writes come between the snapshot's pages
                 shard.snapshot(lambda: write(1))
             write(2)
-        wall.seconds += 1
+            wall.seconds += 1
     assert model.lost > 100
 
 

@@ -6,6 +6,7 @@ import pytest
 import embedshard as es
 from embedshard.limits import BLOCK_BYTES
 from embedshard_server.devices.budget import Budget
+from embedshard_server.store import clock
 from tests.kernels.harness import DEVICES, Shard, device_named
 from tests.retention.model import POLICIES, TABLE, WIDTH, Model, assert_same, write_to_both
 
@@ -123,3 +124,20 @@ def test_admission_takes_the_largest_block(device):
         for chosen in (ids[1:], ids):
             shard.push({"t": (chosen, np.repeat(chosen[:, None] + 1, 1024, 1))})
         assert shard.lookup("t", ids[::51])[:, -1].tolist() == [0, *(-1 - ids[51::51])]
+
+
+def test_a_jump_of_the_time_of_day_neither_expires_rows_nor_stops_expiry(shard, wall, monkeypatch):
+    shard.create("t", WIDTH, **TABLE, expire=es.AfterSeconds(5))
+    push(shard, [1])
+    with monkeypatch.context() as patch:
+        patch.setattr(clock.time, "time_ns", lambda: (wall.seconds + 10**8) * 10**9, raising=False)
+        assert shard.count("t") == 1
+    wall.seconds += 5
+    assert shard.count("t") == 0
+
+
+def test_rows_hardly_age_while_the_shard_is_frozen(shard, wall):
+    shard.create("t", WIDTH, **TABLE, expire=es.AfterSeconds(60))
+    push(shard, [1])
+    wall.seconds += 10**5
+    assert shard.count("t") == 1

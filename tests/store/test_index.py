@@ -12,6 +12,7 @@ from embedshard_server.kernels.loops import AGE, SLOT
 from embedshard_server.store.index import Index
 
 TABLES = 3
+SALTS = np.arange(2, 2 + TABLES, dtype=np.uint64) * GOLDEN
 
 
 class Checked:
@@ -19,7 +20,7 @@ class Checked:
 
     def __init__(self, budget=2**30):
         self.budget, self.rows = Budget(budget, "memory"), np.zeros(TABLES, np.int64)
-        self.index, self.slots = Index(self.budget, self.rows), {}
+        self.index, self.slots = Index(self.budget, self.rows, SALTS), {}
 
     def locate(self, keys):
         keys = sorted(keys)
@@ -67,7 +68,7 @@ def key_with_hash(table, wanted):
     x = (x ^ x >> 27 ^ x >> 54) * inverse_of(0xBF58476D1CE4E5B9) % 2**64
     x = x ^ x >> 30 ^ x >> 60
     assert mix(np.array([x], np.uint64))[0] == wanted
-    return table, int(np.uint64(x ^ (table + 2) * int(GOLDEN) % 2**64).view(np.int64))
+    return table, int(np.uint64(x ^ int(SALTS[table])).view(np.int64))
 
 
 def keys_with_tags(tags):

@@ -7,7 +7,7 @@ import embedshard as es
 from embedshard.limits import BLOCK_ROWS
 from embedshard_server.devices import open_device
 from embedshard_server.devices.budget import Budget
-from embedshard_server.store.write import Kind, Write
+from embedshard_server.store.write import Kind
 from tests.kernels.harness import DEVICES, EXTREME_IDS, Shard, device_named
 
 WIDTH = 33
@@ -131,17 +131,6 @@ def test_dropped_table_leaves_its_slots_to_its_family(shard):
     assert (contents(shard, "a"), contents(shard, "b"), shard.host_budget.used) == ({}, kept, used)
     with pytest.raises(es.NotFound, match="dropped"):
         shard.write(Kind.PUSH, [stale])
-
-
-def test_table_dropped_in_mid_write_refuses_the_whole_write(shard):
-    write = Write(shard.store, Kind.PUSH)
-    write.add(shard.block({"a": ones([1]), "b": ones([1])}))
-    shard.drop("b")
-    create(shard, "b")
-    write.prepare()
-    write.apply()
-    assert isinstance(write.refusal, es.NotFound)
-    assert not any(everything(shard).values()) and not any(steps(shard))
 
 
 def test_lookups_store_nothing(shard):

@@ -3,7 +3,8 @@
 import re
 import secrets
 import time
-from collections.abc import KeysView, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -22,7 +23,10 @@ _NAME = re.compile(r"\w[\w.=+,@-]{0,127}")
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """`bytes` counts its own files, without its `base`'s. If its manifest has `damage`, only the name is known."""
+    """`own_tables` are those of its `tables` that it was saved for. `bytes` counts its files, without its `base`'s.
+
+    If its manifest has `damage`, only the name is known.
+    """
 
     name: str
     created: datetime | None
@@ -31,13 +35,20 @@ class CheckpointInfo:
     bytes: int
     base: str | None
     damage: str | None
+    own_tables: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, message: pb.Checkpoint) -> "CheckpointInfo":
         created = datetime.fromisoformat(message.created) if message.created else None
         sizes = message.rows, message.bytes
         return cls(
-            message.name, created, tuple(message.tables), *sizes, message.base or None, message.damage or None
+            message.name,
+            created,
+            tuple(message.tables),
+            *sizes,
+            message.base or None,
+            message.damage or None,
+            tuple(message.own_tables),
         )
 
 
@@ -61,12 +72,14 @@ def save(
     extra: Any,
     incremental: bool,
     overwrite: bool,
+    opened: Iterable[str],
 ) -> CheckpointInfo:
     job = pb.SaveJob(
         name=check_checkpoint_name(name),
         tables=_names(tables),
         incremental=bool(incremental),
         overwrite=bool(overwrite),
+        opened=sorted(opened),
     )
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise InvalidArgument(f"extra must be bytes, not {type(extra).__name__}")
@@ -104,8 +117,9 @@ def delete(connection: Connection, name: str) -> None:
     connection.call("DeleteCheckpoints", pb.DeleteCheckpointsRequest(name=name))
 
 
-def prune(connection: Connection, keep_last: int) -> list[str]:
-    request = pb.DeleteCheckpointsRequest(keep_last=check_integer("keep_last", keep_last, 1, 2**31))
+def prune(connection: Connection, keep_last: int, opened: Iterable[str]) -> list[str]:
+    keep_last = check_integer("keep_last", keep_last, 1, 2**31)
+    request = pb.DeleteCheckpointsRequest(keep_last=keep_last, opened=sorted(opened))
     return [message.name for message in connection.call("DeleteCheckpoints", request).checkpoints]
 
 
@@ -124,20 +138,40 @@ def _names(tables: Sequence[str] | None) -> list[str]:
 
 
 def _run(connection: Connection, request: pb.JobRequest) -> bytes:
-    """Run a job to its end, starting it again if a shard restarts under it."""
-    endpoint = connection.links[0].endpoint
+    """Run a job to its end, starting it again if a shard restarts under it. Once this raises, the job is over."""
+    endpoint, request.lease = connection.links[0].endpoint, connection.timeout / 2
     while True:
         request.attempt += 1
-        with connection.paused():
-            request.catalog_version = connection.links[0].catalog_version
-            job = Job(endpoint, request, connection.timeout)
-            while not job.state.begun and not job.state.done:
+        job = Job(endpoint, request, connection.timeout)
+        with ExitStack() as stack:
+            with connection.paused():
+                request.catalog_version = connection.links[0].catalog_version
+                stack.enter_context(
+                    _cancelled_on_failure(job, "save" if request.HasField("save") else "restore")
+                )
+                while not job.state.begun and not job.state.done:
+                    job.poll()
+            while not job.state.done:
                 job.poll()
-        while not job.state.done:
-            job.poll()
         error = job.error()
         if error is None:
             return job.state.result
         if not isinstance(error, Unavailable) or not endpoint.restarts or request.attempt == _ATTEMPTS:
             raise error
         time.sleep(min(connection.timeout, 60) * 2.0 ** (request.attempt - _ATTEMPTS))  # in all, one timeout
+
+
+@contextmanager
+def _cancelled_on_failure(job: Job, noun: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        outcome = {
+            True: f"the {noun} was cancelled",
+            False: f"the {noun} has taken effect all the same",
+            None: f"the {noun} was cancelled, unless it had taken effect already",
+        }[job.cancel(wait=isinstance(error, Unavailable))]
+        if isinstance(error, Unavailable):
+            raise Unavailable(f"{error}; {outcome}") from None
+        error.add_note(outcome)
+        raise

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from embedshard.errors import StorageError
 
-FORMAT = 1
+FORMAT = 2
 
 Document = TypeVar("Document", bound=Message)
 

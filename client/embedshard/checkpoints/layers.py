@@ -6,7 +6,7 @@ that has one.
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from embedshard.arrays import Ids
 from embedshard.checkpoints.place import Chain, Place
 from embedshard.checkpoints.tensors import Columns, decode_tensors
 from embedshard.errors import NotFound, StorageError
+from embedshard.threads import Threads
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire import storage_pb2 as stored
 
@@ -91,6 +92,8 @@ def resolve(
             tables, counters, pure = [], {}, found.keys() == set(file.tables)
             for table_id in sorted(found.keys() & set(file.tables)):
                 columns = found[table_id]
+                if shifted := _shifted(columns, file.step_shifts.get(table_id, 0), file.time_shift):
+                    columns, pure = columns | shifted, False
                 if "counters" in columns:
                     own, pure = columns.pop("counters"), False
                     if not depth:
@@ -122,6 +125,14 @@ def resolve(
         raise StorageError(f"the files of {place.shown(layers[0].name)} lack {lacking} rows; {place.advice}")
 
 
+def _shifted(columns: Columns, steps: int, time: int) -> Columns:
+    """The columns that change when the rows move to a shard whose step and clock are further on by so much."""
+    shifts: dict[str, Any] = {"step": steps, "time": time, "counters": np.array([0, 0, steps])}
+    return {
+        name: columns[name] + shift for name, shift in shifts.items() if name in columns and np.any(shift)
+    }
+
+
 class _Awaited:
     """Ids whose values are still to come from a base. It takes 9 bytes for each."""
 
@@ -145,7 +156,7 @@ class _Awaited:
 def _read_ahead(place: Place, layer: stored.Layer) -> Iterator[tuple[stored.File, bytes | memoryview]]:
     fetch, files = place.fetcher(), layer.files
     reading: deque[Future[bytes | memoryview]] = deque()
-    with ThreadPoolExecutor(_AHEAD) as threads:
+    with Threads(_AHEAD) as threads:
         for index, file in enumerate(files):
             for later in files[index + len(reading) : index + 1 + _AHEAD]:
                 reading.append(threads.submit(place.read, layer.name, later, fetch))

@@ -42,7 +42,7 @@ class GetIdentityRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("peers", "shards", "shard", "durable", "store_id", "roster", "optimizers")
+    __slots__ = ("peers", "shards", "shard", "durable", "store_id", "roster", "optimizers", "history")
     PEERS_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class Identity(_message.Message):
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
     ROSTER_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     peers: _containers.RepeatedScalarFieldContainer[str]
     shards: int
     shard: int
@@ -57,7 +58,33 @@ class Identity(_message.Message):
     store_id: str
     roster: _containers.RepeatedScalarFieldContainer[str]
     optimizers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, peers: _Optional[_Iterable[str]] = ..., shards: _Optional[int] = ..., shard: _Optional[int] = ..., durable: bool = ..., store_id: _Optional[str] = ..., roster: _Optional[_Iterable[str]] = ..., optimizers: _Optional[_Iterable[str]] = ...) -> None: ...
+    history: History
+    def __init__(self, peers: _Optional[_Iterable[str]] = ..., shards: _Optional[int] = ..., shard: _Optional[int] = ..., durable: bool = ..., store_id: _Optional[str] = ..., roster: _Optional[_Iterable[str]] = ..., optimizers: _Optional[_Iterable[str]] = ..., history: _Optional[_Union[History, _Mapping]] = ...) -> None: ...
+
+class History(_message.Message):
+    __slots__ = ("runs", "seen")
+    class SeenEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Run
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Run, _Mapping]] = ...) -> None: ...
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedCompositeFieldContainer[Run]
+    seen: _containers.MessageMap[int, Run]
+    def __init__(self, runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ..., seen: _Optional[_Mapping[int, Run]] = ...) -> None: ...
+
+class Run(_message.Message):
+    __slots__ = ("number", "id", "position")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    id: int
+    position: int
+    def __init__(self, number: _Optional[int] = ..., id: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ("catalog_version",)
@@ -66,7 +93,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, catalog_version: _Optional[int] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("device", "device_name", "memory_used", "memory_budget", "memory_total", "rows", "steps", "store_id")
+    __slots__ = ("device", "device_name", "memory_used", "memory_budget", "memory_total", "rows", "steps", "store_id", "writes")
     class RowsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +108,13 @@ class ShardStatus(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class WritesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +123,7 @@ class ShardStatus(_message.Message):
     ROWS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
     device: str
     device_name: str
     memory_used: int
@@ -97,7 +132,8 @@ class ShardStatus(_message.Message):
     rows: _containers.ScalarMap[int, int]
     steps: _containers.ScalarMap[int, int]
     store_id: str
-    def __init__(self, device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_budget: _Optional[int] = ..., memory_total: _Optional[int] = ..., rows: _Optional[_Mapping[int, int]] = ..., steps: _Optional[_Mapping[int, int]] = ..., store_id: _Optional[str] = ...) -> None: ...
+    writes: _containers.ScalarMap[int, int]
+    def __init__(self, device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_budget: _Optional[int] = ..., memory_total: _Optional[int] = ..., rows: _Optional[_Mapping[int, int]] = ..., steps: _Optional[_Mapping[int, int]] = ..., store_id: _Optional[str] = ..., writes: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Recipe(_message.Message):
     __slots__ = ("kind", "numbers")
@@ -139,7 +175,7 @@ class TableSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., width: _Optional[int] = ..., optimizer: _Optional[_Union[Recipe, _Mapping]] = ..., initializer: _Optional[_Union[Recipe, _Mapping]] = ..., rows: _Optional[int] = ..., seed: _Optional[int] = ..., dtype: _Optional[str] = ..., admit: _Optional[_Union[Recipe, _Mapping]] = ..., expire: _Optional[_Union[Recipe, _Mapping]] = ..., evict: _Optional[_Union[Recipe, _Mapping]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("id", "epoch", "spec", "first_optimizer", "words", "pending", "source")
+    __slots__ = ("id", "epoch", "spec", "first_optimizer", "words", "pending", "source", "salt")
     ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +183,7 @@ class Table(_message.Message):
     WORDS_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
     id: int
     epoch: int
     spec: TableSpec
@@ -154,27 +191,32 @@ class Table(_message.Message):
     words: bool
     pending: bool
     source: Source
-    def __init__(self, id: _Optional[int] = ..., epoch: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., first_optimizer: _Optional[_Union[Recipe, _Mapping]] = ..., words: bool = ..., pending: bool = ..., source: _Optional[_Union[Source, _Mapping]] = ...) -> None: ...
+    salt: int
+    def __init__(self, id: _Optional[int] = ..., epoch: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., first_optimizer: _Optional[_Union[Recipe, _Mapping]] = ..., words: bool = ..., pending: bool = ..., source: _Optional[_Union[Source, _Mapping]] = ..., salt: _Optional[int] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("job", "table_id", "step")
+    __slots__ = ("job", "table_id", "step", "contents")
     JOB_FIELD_NUMBER: _ClassVar[int]
     TABLE_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    CONTENTS_FIELD_NUMBER: _ClassVar[int]
     job: str
     table_id: int
     step: int
-    def __init__(self, job: _Optional[str] = ..., table_id: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+    contents: int
+    def __init__(self, job: _Optional[str] = ..., table_id: _Optional[int] = ..., step: _Optional[int] = ..., contents: _Optional[int] = ...) -> None: ...
 
 class Catalog(_message.Message):
-    __slots__ = ("version", "tables", "last_table_id")
+    __slots__ = ("version", "tables", "last_table_id", "restoring")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     LAST_TABLE_ID_FIELD_NUMBER: _ClassVar[int]
+    RESTORING_FIELD_NUMBER: _ClassVar[int]
     version: int
     tables: _containers.RepeatedCompositeFieldContainer[Table]
     last_table_id: int
-    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., last_table_id: _Optional[int] = ...) -> None: ...
+    restoring: str
+    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., last_table_id: _Optional[int] = ..., restoring: _Optional[str] = ...) -> None: ...
 
 class GetCatalogRequest(_message.Message):
     __slots__ = ("name",)
@@ -215,7 +257,7 @@ class SyncCatalogReply(_message.Message):
     def __init__(self) -> None: ...
 
 class JobRequest(_message.Message):
-    __slots__ = ("id", "attempt", "begun", "catalog_version", "save", "restore", "part")
+    __slots__ = ("id", "attempt", "begun", "catalog_version", "save", "restore", "part", "lease", "heard", "cancel")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     BEGUN_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +265,9 @@ class JobRequest(_message.Message):
     SAVE_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    HEARD_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
     id: str
     attempt: int
     begun: bool
@@ -230,21 +275,26 @@ class JobRequest(_message.Message):
     save: SaveJob
     restore: RestoreJob
     part: bytes
-    def __init__(self, id: _Optional[str] = ..., attempt: _Optional[int] = ..., begun: bool = ..., catalog_version: _Optional[int] = ..., save: _Optional[_Union[SaveJob, _Mapping]] = ..., restore: _Optional[_Union[RestoreJob, _Mapping]] = ..., part: _Optional[bytes] = ...) -> None: ...
+    lease: float
+    heard: float
+    cancel: bool
+    def __init__(self, id: _Optional[str] = ..., attempt: _Optional[int] = ..., begun: bool = ..., catalog_version: _Optional[int] = ..., save: _Optional[_Union[SaveJob, _Mapping]] = ..., restore: _Optional[_Union[RestoreJob, _Mapping]] = ..., part: _Optional[bytes] = ..., lease: _Optional[float] = ..., heard: _Optional[float] = ..., cancel: bool = ...) -> None: ...
 
 class SaveJob(_message.Message):
-    __slots__ = ("name", "tables", "incremental", "overwrite", "extra")
+    __slots__ = ("name", "tables", "incremental", "overwrite", "extra", "opened")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     INCREMENTAL_FIELD_NUMBER: _ClassVar[int]
     OVERWRITE_FIELD_NUMBER: _ClassVar[int]
     EXTRA_FIELD_NUMBER: _ClassVar[int]
+    OPENED_FIELD_NUMBER: _ClassVar[int]
     name: str
     tables: _containers.RepeatedScalarFieldContainer[str]
     incremental: bool
     overwrite: bool
     extra: _containers.RepeatedCompositeFieldContainer[ExtraPiece]
-    def __init__(self, name: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., incremental: bool = ..., overwrite: bool = ..., extra: _Optional[_Iterable[_Union[ExtraPiece, _Mapping]]] = ...) -> None: ...
+    opened: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., incremental: bool = ..., overwrite: bool = ..., extra: _Optional[_Iterable[_Union[ExtraPiece, _Mapping]]] = ..., opened: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RestoreJob(_message.Message):
     __slots__ = ("name", "tables", "checkpoint_id")
@@ -257,18 +307,24 @@ class RestoreJob(_message.Message):
     def __init__(self, name: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., checkpoint_id: _Optional[str] = ...) -> None: ...
 
 class JobState(_message.Message):
-    __slots__ = ("begun", "done", "error", "result", "progress")
+    __slots__ = ("begun", "done", "error", "result", "progress", "time", "committed", "waiting_for")
     BEGUN_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     begun: bool
     done: bool
     error: Error
     result: bytes
     progress: int
-    def __init__(self, begun: bool = ..., done: bool = ..., error: _Optional[_Union[Error, _Mapping]] = ..., result: _Optional[bytes] = ..., progress: _Optional[int] = ...) -> None: ...
+    time: float
+    committed: bool
+    waiting_for: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, begun: bool = ..., done: bool = ..., error: _Optional[_Union[Error, _Mapping]] = ..., result: _Optional[bytes] = ..., progress: _Optional[int] = ..., time: _Optional[float] = ..., committed: bool = ..., waiting_for: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListCheckpointsRequest(_message.Message):
     __slots__ = ("name",)
@@ -283,7 +339,7 @@ class Checkpoints(_message.Message):
     def __init__(self, checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("name", "id", "created", "tables", "rows", "bytes", "base", "extra_pieces", "damage")
+    __slots__ = ("name", "id", "created", "tables", "rows", "bytes", "base", "extra_pieces", "damage", "own_tables")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +349,7 @@ class Checkpoint(_message.Message):
     BASE_FIELD_NUMBER: _ClassVar[int]
     EXTRA_PIECES_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    OWN_TABLES_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: str
     created: str
@@ -302,15 +359,18 @@ class Checkpoint(_message.Message):
     base: str
     extra_pieces: int
     damage: str
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., created: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., base: _Optional[str] = ..., extra_pieces: _Optional[int] = ..., damage: _Optional[str] = ...) -> None: ...
+    own_tables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., created: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., base: _Optional[str] = ..., extra_pieces: _Optional[int] = ..., damage: _Optional[str] = ..., own_tables: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DeleteCheckpointsRequest(_message.Message):
-    __slots__ = ("name", "keep_last")
+    __slots__ = ("name", "keep_last", "opened")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KEEP_LAST_FIELD_NUMBER: _ClassVar[int]
+    OPENED_FIELD_NUMBER: _ClassVar[int]
     name: str
     keep_last: int
-    def __init__(self, name: _Optional[str] = ..., keep_last: _Optional[int] = ...) -> None: ...
+    opened: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., keep_last: _Optional[int] = ..., opened: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ExtraPiece(_message.Message):
     __slots__ = ("name", "id", "index", "data", "bytes", "xxh3", "overwrite")
@@ -394,6 +454,26 @@ class ScanReply(_message.Message):
     cursor: int
     def __init__(self, ids: _Optional[bytes] = ..., values: _Optional[bytes] = ..., cursor: _Optional[int] = ...) -> None: ...
 
+class ExportRequest(_message.Message):
+    __slots__ = ("table_id", "epoch", "catalog_version")
+    TABLE_ID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_VERSION_FIELD_NUMBER: _ClassVar[int]
+    table_id: int
+    epoch: int
+    catalog_version: int
+    def __init__(self, table_id: _Optional[int] = ..., epoch: _Optional[int] = ..., catalog_version: _Optional[int] = ...) -> None: ...
+
+class ExportReply(_message.Message):
+    __slots__ = ("rows", "ids", "values")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    ids: bytes
+    values: bytes
+    def __init__(self, rows: _Optional[int] = ..., ids: _Optional[bytes] = ..., values: _Optional[bytes] = ...) -> None: ...
+
 class Request(_message.Message):
     __slots__ = ("hello", "catalog_version", "confirmed", "writes", "reads", "goodbye", "awaited", "data")
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -415,7 +495,7 @@ class Request(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., catalog_version: _Optional[int] = ..., confirmed: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[Write, _Mapping]]] = ..., reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ..., goodbye: bool = ..., awaited: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("cluster_id", "shard", "store_id", "writer", "acknowledged", "member", "nearby")
+    __slots__ = ("cluster_id", "shard", "store_id", "writer", "acknowledged", "member", "nearby", "in_doubt")
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -423,6 +503,7 @@ class Hello(_message.Message):
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     NEARBY_FIELD_NUMBER: _ClassVar[int]
+    IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
     cluster_id: str
     shard: int
     store_id: str
@@ -430,7 +511,16 @@ class Hello(_message.Message):
     acknowledged: int
     member: Member
     nearby: bool
-    def __init__(self, cluster_id: _Optional[str] = ..., shard: _Optional[int] = ..., store_id: _Optional[str] = ..., writer: _Optional[str] = ..., acknowledged: _Optional[int] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., nearby: bool = ...) -> None: ...
+    in_doubt: SequenceRange
+    def __init__(self, cluster_id: _Optional[str] = ..., shard: _Optional[int] = ..., store_id: _Optional[str] = ..., writer: _Optional[str] = ..., acknowledged: _Optional[int] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., nearby: bool = ..., in_doubt: _Optional[_Union[SequenceRange, _Mapping]] = ...) -> None: ...
+
+class SequenceRange(_message.Message):
+    __slots__ = ("after", "through")
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    THROUGH_FIELD_NUMBER: _ClassVar[int]
+    after: int
+    through: int
+    def __init__(self, after: _Optional[int] = ..., through: _Optional[int] = ...) -> None: ...
 
 class Door(_message.Message):
     __slots__ = ("name", "key")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -58,6 +59,9 @@ _HUNG_UP = dict.fromkeys(
     "it hung up; it may be down behind a proxy, or it may need TLS, or a client certificate from its authority: "
     "see tls=, or EMBEDSHARD_TLS_CA, _CERT and _KEY",
 )
+
+# What a shard answers when it has waited in vain for another shard on its caller's behalf.
+_RELAYED_TIMEOUT = re.compile(r"(shard \d+ at \S+) did not answer within \S+ s(.*)")
 
 # gRPC's own handlers for fork crash about one child in a hundred, even a DataLoader worker that never uses it. It
 # reads this when the first channel is made.
@@ -214,6 +218,10 @@ class Endpoint:
                 cause = next((cause for sign, cause in self._hopeless.items() if sign in trouble), trouble)
                 raise Unavailable(f"cannot reach {self.name}: {cause}")
         if now - started >= timeout:
+            if other := _RELAYED_TIMEOUT.fullmatch(trouble):
+                raise Unavailable(
+                    f"{other[1]} did not answer within {timeout:.3g} s{other[2]}, and {self.name} is waiting for it"
+                )
             raise Unavailable(
                 f"{self.name} did not answer within {timeout:.3g} s" + f" ({trouble})" * bool(trouble)
             )

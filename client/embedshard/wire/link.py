@@ -51,11 +51,11 @@ class _Turn:
 class _Attempt:
     """What has passed over one stream."""
 
-    def __init__(self, stream: Stream | NearbyStream, hello: pb.Hello) -> None:
+    def __init__(self, stream: Stream | NearbyStream, greeting: pb.Request) -> None:
         self.stream = stream
         self.nearby = isinstance(stream, NearbyStream)
         self.successor: NearbyStream | None = None  # through the door that this one was offered
-        self.outbox = deque([(pb.Request(hello=hello), Encoder(), True)])  # each with whether it gets a reply
+        self.outbox = deque([(greeting, Encoder(), True)])  # each with whether it gets a reply
         self.welcomed = self.leaving = False
         self.stalled = False  # the last reply said that the group is waiting
         # Requests: sent, up to the last that gets a reply, and replied to.
@@ -237,8 +237,15 @@ class Link:
             self._seeks_door and not successor and not (last and last.nearby and not last.welcomed)
         )
         self._hello.acknowledged = self._window.acknowledged[self._shard]
+        in_doubt = self._hello.in_doubt
+        in_doubt.after, in_doubt.through = (
+            self._hello.acknowledged,
+            max(in_doubt.through, last.written if last else 0),
+        )
         self._tickets, self.delay = deque(list(self.reads)), None
-        return _Attempt(successor or self.endpoint.stream(), self._hello)
+        # With the catalog's version, a shard that cannot catch up gives no welcome, and so its reason is reported.
+        greeting = pb.Request(hello=self._hello, catalog_version=self.catalog_version)
+        return _Attempt(successor or self.endpoint.stream(), greeting)
 
     def _has_work(self) -> bool:
         attempt = self._attempt

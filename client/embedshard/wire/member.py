@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from embedshard.errors import Conflict, Error, Unavailable
 from embedshard.group import Group
@@ -62,6 +63,7 @@ class MemberConnection(Connection):
         if write.kind != pb.Write.PUSH:
             self._write_individually(write)
             return
+        self._finish_individual_writes()
         if not self._started:
             self._start(_tables(write))
         if self._ahead:
@@ -73,6 +75,14 @@ class MemberConnection(Connection):
 
     def flush(self) -> None:
         super().flush()
+        self._finish_individual_writes()
+
+    def read(self, kind: Any, missing: Any, pieces: Sequence[Piece]) -> Iterator[tuple[int, memoryview]]:
+        self._finish_individual_writes()
+        return super().read(kind, missing, pieces)
+
+    def _finish_individual_writes(self) -> None:
+        """One that was interrupted or timed out is still under way, on streams that later calls would overtake."""
         if self._individual.window.writes or self._individual.window.failures:
             self._individual.flush()
 

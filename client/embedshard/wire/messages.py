@@ -34,6 +34,7 @@ _CLASSES = {code.value[0]: kind for kind, code in _CODES.items()} | {
     code.value[0]: errors.Unavailable
     for code in (StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED, StatusCode.INTERNAL)
 }
+_STALE = errors.NotFound, errors.Replaced
 
 
 def missing_code(missing: object) -> "pb.Missing":
@@ -61,10 +62,12 @@ def error_from(code: int, message: str) -> errors.Error:
 
 def refusal_error(what: str, refusals: Mapping[int, pb.Error], shards: int) -> errors.Error:
     """The error for a write that these shards refused, and the others applied."""
-    refused = sorted(refusals)
-    first = refusals[refused[0]]
-    applied = [shard for shard in range(shards) if shard not in refusals]
-    outcome = f"was refused by shards {refused} and applied by shards {applied}" if applied else "was refused"
+    # A table that was dropped or replaced is so on every shard, and each applies the write to its other tables.
+    refused = sorted(shard for shard, error in refusals.items() if _CLASSES.get(error.code) not in _STALE)
+    first = refusals[min(refused or refusals)]
+    applied = [shard for shard in range(shards) if shard not in refused]
+    partly = refused and applied
+    outcome = f"was refused by shards {refused} and applied by shards {applied}" if partly else "was refused"
     return error_from(first.code, f"{what} {outcome}: {first.message}")
 
 

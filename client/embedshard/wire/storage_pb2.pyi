@@ -7,19 +7,30 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class File(_message.Message):
-    __slots__ = ("path", "bytes", "xxh3", "tables")
+    __slots__ = ("path", "bytes", "xxh3", "tables", "step_shifts", "time_shift")
+    class StepShiftsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     PATH_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     XXH3_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    STEP_SHIFTS_FIELD_NUMBER: _ClassVar[int]
+    TIME_SHIFT_FIELD_NUMBER: _ClassVar[int]
     path: str
     bytes: int
     xxh3: str
     tables: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, path: _Optional[str] = ..., bytes: _Optional[int] = ..., xxh3: _Optional[str] = ..., tables: _Optional[_Iterable[int]] = ...) -> None: ...
+    step_shifts: _containers.ScalarMap[int, int]
+    time_shift: int
+    def __init__(self, path: _Optional[str] = ..., bytes: _Optional[int] = ..., xxh3: _Optional[str] = ..., tables: _Optional[_Iterable[int]] = ..., step_shifts: _Optional[_Mapping[int, int]] = ..., time_shift: _Optional[int] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("store_id", "cut", "files", "steps", "rows", "time")
+    __slots__ = ("store_id", "cut", "files", "steps", "rows", "time", "writes")
     class StepsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,22 +45,31 @@ class Part(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class WritesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
     store_id: str
     cut: int
     files: _containers.RepeatedCompositeFieldContainer[File]
     steps: _containers.ScalarMap[int, int]
     rows: _containers.ScalarMap[int, int]
     time: int
-    def __init__(self, store_id: _Optional[str] = ..., cut: _Optional[int] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., steps: _Optional[_Mapping[int, int]] = ..., rows: _Optional[_Mapping[int, int]] = ..., time: _Optional[int] = ...) -> None: ...
+    writes: _containers.ScalarMap[int, int]
+    def __init__(self, store_id: _Optional[str] = ..., cut: _Optional[int] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., steps: _Optional[_Mapping[int, int]] = ..., rows: _Optional[_Mapping[int, int]] = ..., time: _Optional[int] = ..., writes: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("name", "id", "created", "tables", "parts", "extra", "base_name", "base_id", "based_tables")
+    __slots__ = ("name", "id", "created", "tables", "parts", "extra", "base_name", "base_id", "based_tables", "own_tables", "sequence")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +79,8 @@ class Manifest(_message.Message):
     BASE_NAME_FIELD_NUMBER: _ClassVar[int]
     BASE_ID_FIELD_NUMBER: _ClassVar[int]
     BASED_TABLES_FIELD_NUMBER: _ClassVar[int]
+    OWN_TABLES_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: str
     created: str
@@ -68,7 +90,9 @@ class Manifest(_message.Message):
     base_name: str
     base_id: str
     based_tables: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., created: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_embedshard_pb2.Table, _Mapping]]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., extra: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., base_name: _Optional[str] = ..., base_id: _Optional[str] = ..., based_tables: _Optional[_Iterable[int]] = ...) -> None: ...
+    own_tables: _containers.RepeatedScalarFieldContainer[str]
+    sequence: int
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., created: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_embedshard_pb2.Table, _Mapping]]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., extra: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., base_name: _Optional[str] = ..., base_id: _Optional[str] = ..., based_tables: _Optional[_Iterable[int]] = ..., own_tables: _Optional[_Iterable[str]] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class ClusterFile(_message.Message):
     __slots__ = ("cluster_id", "shards", "machines", "rank")
@@ -83,7 +107,7 @@ class ClusterFile(_message.Message):
     def __init__(self, cluster_id: _Optional[str] = ..., shards: _Optional[int] = ..., machines: _Optional[int] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class ShardFile(_message.Message):
-    __slots__ = ("cluster_id", "shard", "store_id", "snapshot", "end_segment", "segment_bytes", "durable", "roster")
+    __slots__ = ("cluster_id", "shard", "store_id", "snapshot", "end_segment", "segment_bytes", "durable", "roster", "history")
     CLUSTER_ID_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +116,7 @@ class ShardFile(_message.Message):
     SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
     ROSTER_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     cluster_id: str
     shard: int
     store_id: str
@@ -100,7 +125,8 @@ class ShardFile(_message.Message):
     segment_bytes: int
     durable: int
     roster: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, cluster_id: _Optional[str] = ..., shard: _Optional[int] = ..., store_id: _Optional[str] = ..., snapshot: _Optional[str] = ..., end_segment: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., durable: _Optional[int] = ..., roster: _Optional[_Iterable[str]] = ...) -> None: ...
+    history: _embedshard_pb2.History
+    def __init__(self, cluster_id: _Optional[str] = ..., shard: _Optional[int] = ..., store_id: _Optional[str] = ..., snapshot: _Optional[str] = ..., end_segment: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., durable: _Optional[int] = ..., roster: _Optional[_Iterable[str]] = ..., history: _Optional[_Union[_embedshard_pb2.History, _Mapping]] = ...) -> None: ...
 
 class Saves(_message.Message):
     __slots__ = ("saves",)
@@ -121,20 +147,22 @@ class Save(_message.Message):
     def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., started: _Optional[int] = ..., finished: bool = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("catalog", "part", "writers", "position", "previous", "name")
+    __slots__ = ("catalog", "part", "writers", "position", "previous", "name", "forgotten")
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     catalog: _embedshard_pb2.Catalog
     part: Part
     writers: _containers.RepeatedCompositeFieldContainer[WriterState]
     position: int
     previous: int
     name: str
-    def __init__(self, catalog: _Optional[_Union[_embedshard_pb2.Catalog, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., writers: _Optional[_Iterable[_Union[WriterState, _Mapping]]] = ..., position: _Optional[int] = ..., previous: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+    forgotten: bytes
+    def __init__(self, catalog: _Optional[_Union[_embedshard_pb2.Catalog, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., writers: _Optional[_Iterable[_Union[WriterState, _Mapping]]] = ..., position: _Optional[int] = ..., previous: _Optional[int] = ..., name: _Optional[str] = ..., forgotten: _Optional[bytes] = ...) -> None: ...
 
 class WriterState(_message.Message):
     __slots__ = ("writer", "sequence", "refusals", "tables")
@@ -214,16 +242,16 @@ class SavePart(_message.Message):
     def __init__(self, name: _Optional[str] = ..., since: _Optional[_Mapping[int, int]] = ..., probed: bool = ...) -> None: ...
 
 class StagePart(_message.Message):
-    __slots__ = ("order", "tables", "layers", "store_id")
-    ORDER_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("tables", "layers", "store_id", "relative_times")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
-    order: int
+    RELATIVE_TIMES_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[_embedshard_pb2.Table]
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
     store_id: str
-    def __init__(self, order: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[_embedshard_pb2.Table, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., store_id: _Optional[str] = ...) -> None: ...
+    relative_times: bool
+    def __init__(self, tables: _Optional[_Iterable[_Union[_embedshard_pb2.Table, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., store_id: _Optional[str] = ..., relative_times: bool = ...) -> None: ...
 
 class Layer(_message.Message):
     __slots__ = ("name", "files", "rows")

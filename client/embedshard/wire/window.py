@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedshard.errors import Error, NotFound, Replaced
+from embedshard.limits import UNACKNOWLEDGED_WRITES
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire.interrupts import Monitor
 from embedshard.wire.messages import refusal_error
@@ -16,7 +17,6 @@ from embedshard.wire.routing import Piece
 from embedshard.wire.segments import Segment, Segments
 
 _MOST_BYTES = 2**28
-_MOST_WRITES = 1024
 _POOLED_BYTES = 2**17  # from here up, a fresh buffer costs more in page faults than filling it does
 _POOLED_BUFFERS = 32
 
@@ -73,7 +73,9 @@ class Window:
     def has_room(self, size: int) -> bool:
         if self.pauses:
             return False
-        return not self.writes or (self._bytes + size <= _MOST_BYTES and len(self.writes) < _MOST_WRITES)
+        return not self.writes or (
+            self._bytes + size <= _MOST_BYTES and len(self.writes) < UNACKNOWLEDGED_WRITES
+        )
 
     def add(self, write: PendingWrite) -> int:
         """Number a write. One assignment hands it to every shard's stream, so an interrupt leaves no gap."""

@@ -15,16 +15,22 @@ def host_share(sharers: int) -> int:
 
 
 class Budget:
-    def __init__(self, limit: int, what: str) -> None:
+    """`available` is the most that can be taken safely, for memory that is handed out whether or not it exists."""
+
+    def __init__(self, limit: int, what: str, available: int = 2**63) -> None:
         self.limit = limit
         self.used = 0
-        self._what = what
+        self._what, self._available = what, available
 
     @contextmanager
     def overdraft(self) -> Iterator[None]:
-        """For rows that are promised already, whose arrays may by chance grow in other steps this time."""
+        """Raise the limit for rows that are in the log already.
+
+        The budget may be a little smaller than at the last start. And a folder of format 1 can hold two budgets of
+        rows, since writes could take the memory that a restore needed.
+        """
         limit = self.limit
-        self.limit += limit // 4
+        self.limit = limit // 4 + max(limit, min(2 * limit, self._available))
         try:
             yield
         finally:

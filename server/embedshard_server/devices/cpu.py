@@ -52,7 +52,7 @@ class CpuDevice:
         self.name = "cpu"
         self.model = platform.machine()
         self.memory = host_memory()
-        self.budget = Budget(budget or host_share(sharers), "memory")
+        self.budget = Budget(budget or host_share(sharers), "memory", host_share(sharers))
 
     def compile(self, kernel: Kernel, variant: Variant) -> Kernel:
         return for_cpu.build(kernel, variant)

@@ -188,6 +188,8 @@ class ShardFolder(Storage):
         with self._changing:
             head = stored.ShardFile()
             head.CopyFrom(self.head)
+            for name in fields:
+                head.ClearField(name)
             head.MergeFrom(stored.ShardFile(**fields))
             try:
                 self.publish(head, SHARD)

@@ -32,6 +32,7 @@ class NoLog:
     """For a shard in memory, and during replay: every record is as safe as it will get, at once."""
 
     appended = durable = weight = 0
+    is_full = False  # the disk had no room the last time that the log had to grow
 
     def make_room(self, size: int) -> None:
         pass
@@ -73,12 +74,17 @@ class Log(NoLog):
         self._thread = threading.Thread(target=self._run, name="log", daemon=True)
         self._thread.start()
 
+    @property
+    def position(self) -> int:
+        """The log is on disk up to here."""
+        return self._writer.synced
+
     def make_room(self, size: int) -> None:
         """Do the waiting that an append of this size might need, before the caller takes the store's lock."""
         if self._promised - self._writer.mark.position > _BACKLOG_BYTES:
             self.wait(self.appended)
         if self._free() < _room(size) + self._reserve:
-            with suppress(Full):
+            with suppress(Error):
                 self._grow(_room(size) + self._reserve)
 
     def append(self, record: stored.LogRecord, data: Sequence[Any] = (), *, essential: bool = False) -> int:
@@ -136,9 +142,9 @@ class Log(NoLog):
         return self._folder.head.end_segment * self._segment_bytes - self._promised
 
     def _grow(self, needed: int) -> None:
-        """Add segments until `needed` bytes are free, or add none."""
+        """Add segments until `needed` bytes are free, or add none. Raises `Full`, or else `Unavailable`."""
         folder = self._folder
-        with self._growing, fatal_on_error("the log", Full):
+        with self._growing:
             first = folder.head.end_segment
             numbers = range(first, first - (self._free() - needed) // self._segment_bytes)
             try:
@@ -147,9 +153,14 @@ class Log(NoLog):
                     disk.write_file(folder.segment(number), title, size=self._segment_bytes)
                 if numbers:
                     folder.update(end_segment=numbers.stop, durable=self._writer.synced)
-            except Full:
+                    self.is_full = False
+            except (Error, OSError, MemoryError) as error:
                 for number in numbers:
-                    folder.segment(number).unlink(missing_ok=True)
+                    with suppress(OSError):
+                        folder.segment(number).unlink()
+                if not isinstance(error, Full):  # no record is harmed, so the writer may try again
+                    raise Unavailable(f"its log cannot grow: {error}") from None
+                self.is_full = self._free() < _room(0) + self._reserve
                 raise Full(
                     f"the disk is full: the log in {folder.location} cannot grow; free some space"
                 ) from None
@@ -163,7 +174,7 @@ class Log(NoLog):
                 counts.syncs.add(time.monotonic() - started)
                 counts.logged_bytes += self._writer.mark.position - position
                 if self._free() < self._segment_bytes:
-                    with suppress(Full):
+                    with suppress(Error):
                         self._grow(2 * self._segment_bytes)
 
     def _next_batch(self) -> list[_Queued]:

@@ -10,7 +10,7 @@ from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire import storage_pb2 as stored
 from embedshard_server.config import check_shard_count
 from embedshard_server.devices.cpu import CpuDevice
-from embedshard_server.durability import snapshots
+from embedshard_server.durability import ages, history, snapshots
 from embedshard_server.durability.folder import CLUSTER, RELAYOUT, DataFolder, ShardFolder
 from embedshard_server.durability.row_files import FILE_BYTES, RowWriter
 from embedshard_server.durability.state import ShardState
@@ -58,8 +58,8 @@ def _convert(
 ) -> int:
     old_shards, rules, owners = data.shards or 0, load_rules(optimizer_modules), deal_buckets(len(paths))
     name, catalog, rows = snapshots.new_name(), pb.Catalog(), 0
-    steps: dict[int, int] = {}
-    time = 0
+    parts: list[stored.Part] = []  # the steps, the time and the writes of each old shard
+    files: list[list[list[stored.File]]] = [[] for _ in paths]  # by new shard, and then by old shard
     with ExitStack() as stack:
         folders = [
             stack.enter_context(closing(ShardFolder(path, path.parent.name, shard)))
@@ -74,13 +74,13 @@ def _convert(
             device = CpuDevice()
             store = Store(device, device.budget, rules, deal_buckets(old_shards), shard)
             with closing(ShardFolder(data.shard_path(shard), data.cluster_id, shard)) as folder:
+                history.check_neighbours(folder, range(old_shards))
                 state = ShardState(store, folder)
                 state.recover()
                 if shard == 0:
                     catalog = state.catalog
                 elif state.catalog.version < catalog.version:
                     state.replay_catalog(catalog)
-            store.tick()
             capture = store.capture(dict.fromkeys(store.tables, 0))
             for page in capture.pages():
                 owner = owners_of(page.ids, owners)
@@ -89,14 +89,24 @@ def _convert(
                         writer.add(
                             Page(page.tables[chosen], {key: c[chosen] for key, c in page.columns.items()})
                         )
-            steps = {table_id: max(step, steps.get(table_id, 0)) for table_id, step in capture.steps.items()}
-            time = max(time, capture.time)
+            parts.append(stored.Part(steps=capture.steps, time=capture.time, writes=capture.writes))
+            for own, writer in zip(files, writers, strict=True):
+                own.append(writer.finish()[sum(map(len, own)) :])
             rows += sum(
                 capture.rows[table.id] for table in catalog.tables if not (table.words or table.pending)
             )
             store.install([])
-        for folder, writer in zip(folders, writers, strict=True):
-            part = stored.Part(store_id=folder.head.store_id, files=writer.finish(), steps=steps, time=time)
+        for shard, folder in enumerate(folders):
+            sources = ages.overlapping(old_shards, shard, len(paths))
+            part = stored.Part(
+                store_id=folder.head.store_id,
+                steps=ages.inherited_steps([parts[old] for old in sources]),
+                time=max(parts[old].time for old in sources),
+                writes={table.id: sum(old.writes[table.id] for old in parts) for table in catalog.tables},
+            )
+            for old in sources:
+                ages.shift(files[shard][old], parts[old], part.steps, part.time)
+                part.files.extend(files[shard][old])
             snapshots.publish(folder, stored.Snapshot(name=name, catalog=catalog, part=part))
     progress(old_shards, old_shards)
     return rows

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from itertools import pairwise
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from embedshard.checkpoints.layers import RowFile, Rows, resolve
 from embedshard.checkpoints.place import Place
 from embedshard.checkpoints.tensors import Columns, encode_tensors
 from embedshard.errors import StorageError
+from embedshard.threads import Threads
 from embedshard.wire import storage_pb2 as stored
 from embedshard_server.durability.buffers import Buffers
 from embedshard_server.durability.storage import Storage
@@ -48,7 +49,7 @@ class RowWriter:
         self._files: list[stored.File] = []
         self._writing: deque[tuple[Future[stored.File], list[int]]] = deque()
         self._buffers = Buffers()
-        self._threads = ThreadPoolExecutor(_IN_FLIGHT)
+        self._threads = Threads(_IN_FLIGHT)
 
     def add(self, page: Page) -> None:
         self._pages.append(page)
@@ -141,6 +142,7 @@ def save(capture: Capture, writer: RowWriter, store_id: str, progress: Progress)
         steps=capture.steps,
         rows=capture.rows,
         time=capture.time,
+        writes=capture.writes,
     )
 
 
@@ -164,9 +166,9 @@ def load(
         for rows in read.tables:
             if table := tables.get(rows.table_id):
                 check_fit(place, read, rows, table.family, table.spec.name)
-                load_rows(table, {name: rows.column(name) for name in rows.columns})
+                load_rows(store, table, {name: rows.column(name) for name in rows.columns})
         for table_id in read.counters.keys() & tables.keys():
-            load_counters(tables[table_id], read.counters[table_id])
+            load_counters(store, tables[table_id], read.counters[table_id])
         progress()
     for table in tables.values():  # rows from another number of shards may exceed this one's share of a cap
         store.evict(table.family, table.number)

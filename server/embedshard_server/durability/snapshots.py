@@ -5,17 +5,17 @@ import secrets
 import shutil
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from embedshard.checkpoints.place import MANIFEST
 from embedshard.errors import Error, Unavailable
 from embedshard.wire import storage_pb2 as stored
-from embedshard_server.durability import row_files
+from embedshard_server.durability import forgotten, row_files
 from embedshard_server.durability.folder import ShardFolder
 from embedshard_server.durability.log import Log
 from embedshard_server.durability.row_files import RowWriter
 from embedshard_server.durability.state import ShardState
-from embedshard_server.faults import fatal_on_error
+from embedshard_server.failures import contained
 from embedshard_server.logs import event
 from embedshard_server.metrics.counts import counts
 
@@ -51,18 +51,18 @@ class Snapshots:
         self._thread.join(2)
 
     def _run(self) -> None:
-        with fatal_on_error("a snapshot"):
-            self._sweep()
-            while not self._stopping.wait(_CHECK_INTERVAL):
-                if self._is_due():
-                    try:
+        self._sweep()
+        while not self._stopping.wait(_CHECK_INTERVAL):
+            try:
+                with contained("a snapshot"):
+                    if self._is_due():
                         self._take()
-                    except Error as error:
-                        if not self._stopping.is_set():
-                            message = f"a snapshot failed, and will be tried again: {error}"
-                            event("snapshot_failed", message, level=logging.WARNING)
-                        self._sweep()
-                        self._stopping.wait(_RETRY_PAUSE)
+            except Error as error:
+                if not self._stopping.is_set():
+                    message = f"a snapshot failed, and will be tried again: {error}"
+                    event("snapshot_failed", message, level=logging.WARNING)
+                self._sweep()
+                self._stopping.wait(_RETRY_PAUSE)
 
     def _is_due(self) -> bool:
         grown, tables = self._log.weight - self._covered, self._state.store.device.budget.used
@@ -78,15 +78,19 @@ class Snapshots:
     def _take(self) -> None:
         state, snapshot = self._state, stored.Snapshot(name=new_name())
         started = time.monotonic()
-        with state.store.lock:
-            capture = state.journal.capture(dict.fromkeys(state.store.tables, 0))
-            marked, weight, restores = self._log.mark(), self._log.weight, set(state.staging.loaded)
+        writer = RowWriter(self._folder, snapshot.name, "rows", with_cuts=True)
+        with state.store.lock, ExitStack() as on_failure:
             snapshot.catalog.CopyFrom(state.catalog)
             snapshot.writers.extend(state.journal.writers())
-        writer = RowWriter(self._folder, snapshot.name, "rows", with_cuts=True)
+            forgotten_writers = state.journal.forgotten.copy()
+            capture = state.journal.capture(dict.fromkeys(state.store.tables, 0))
+            on_failure.callback(capture.close)
+            marked, weight, restores = self._log.mark(), self._log.weight, set(state.staging.loaded)
+            on_failure.pop_all()
         snapshot.part.CopyFrom(row_files.save(capture, writer, state.journal.store_id, self._check_running))
         # A table that was dropped meanwhile is incomplete here, so the record of that must be safe first.
         self._log.wait(self._log.appended)
+        snapshot.forgotten = forgotten.compressed(forgotten_writers)
         snapshot.position, snapshot.previous = marked.result()
         publish(self._folder, snapshot)
         self._covered = weight
@@ -103,7 +107,7 @@ class Snapshots:
     def _sweep(self) -> None:
         """Delete the snapshots that do not count, and the log before the one that does."""
         folder = self._folder
-        with suppress(Error):
+        with suppress(Error), contained("deleting old files"):
             current = folder.head.snapshot
             start = folder.document(stored.Snapshot, current, MANIFEST).position if current else 0
             first = folder.segment(start // folder.head.segment_bytes).name

@@ -1,9 +1,12 @@
 """All that a shard must not lose: its catalog, rows and writers, and how they come back after a crash."""
 
+import logging
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 
 from embedshard.checkpoints.place import MANIFEST, Place
 from embedshard.errors import Full, StorageError, Unavailable
@@ -19,13 +22,15 @@ from embedshard_server.durability.staging import Staging
 from embedshard_server.durability.storage import Storage
 from embedshard_server.faults import fatal_on_error
 from embedshard_server.logs import event
-from embedshard_server.store.family import Family, reserve
+from embedshard_server.store.family import Family
+from embedshard_server.store.memory import Promise
 from embedshard_server.store.store import Entry, Store
 
 
 def entry_of(table: pb.Table) -> Entry:
     adopts = table.source.table_id if table.HasField("source") and not table.source.job else None
-    return Entry(table.id, table.epoch, spec_of(table.spec), optimizer_of(table.first_optimizer), adopts)
+    spec, first_optimizer = spec_of(table.spec), optimizer_of(table.first_optimizer)
+    return Entry(table.id, table.epoch, spec, first_optimizer, adopts, table.salt)
 
 
 class ShardState:
@@ -44,52 +49,80 @@ class ShardState:
     def note_progress(self) -> None:
         self.progress += 1
 
+    def is_full(self) -> bool:
+        """Whether the shard is refusing writes for lack of memory or of disk space. It takes no lock."""
+        return self.store.memory.is_full() or self.journal.log.is_full
+
     def install(self, catalog: pb.Catalog, on_safe: Callable[[], object] = lambda: None) -> None:
         """Log a newer catalog and put it in force. `on_safe` runs between the two, which a restore puts far apart."""
         with self.changing:
             entries, changed = self._prepared(catalog)
             change = stored.CatalogChange(
                 changed=pb.Catalog(
-                    version=catalog.version, last_table_id=catalog.last_table_id, tables=changed
+                    version=catalog.version,
+                    last_table_id=catalog.last_table_id,
+                    tables=changed,
+                    restoring=catalog.restoring,
                 ),
                 dropped=self.entries.keys() - entries.keys(),
             )
             with self.store.lock:
+                self.store.tick()
                 try:
-                    count = self.journal.log.append(stored.LogRecord(catalog=change), essential=True)
+                    record = stored.LogRecord(catalog=change, time=self.store.clock.latest)
+                    count = self.journal.log.append(record, essential=True)
                 except Full as error:  # what shard 0 has decided cannot be refused, only put off
                     raise (Unavailable(str(error)) if self.store.shard else error) from None
-                with fatal_on_error("a change of the catalog"):
+                with fatal_on_error("a change of the catalog"), self.store.clock.stopped():
                     self.journal.log.wait(count)
                     on_safe()
                     self._apply(catalog, entries, changed)
             if not self.folder:
                 self.staging.remove(self.staging.loaded)
+            self.staging.sweep(catalog.restoring)
 
     def stage(self, job: str, request: stored.StagePart, source: Place) -> None:
         """Get ready for a restore, so that it cannot fail here once shard 0 has committed it."""
-        store = self.store
-        with self.changing:
-            families = {table.source.table_id: self._family(entry_of(table)) for table in request.tables}
-        needed = self.staging.stage(job, request, source, families)
-        with self.changing, store.lock:
-            current = {table.source.table_id: self._family(entry_of(table)) for table in request.tables}
-            new_rows = {current[saved]: needed[family] for saved, family in families.items()}
-            for table in request.tables:
-                if (replaced := store.tables.get(table.id)) and replaced.family in new_rows:
-                    new_rows[replaced.family] -= int(store.rows[replaced.number])
-            reserve({family: count for family, count in new_rows.items() if count > 0})
-            if not request.tables:  # give up the families of one that failed
-                store.install(entry for _, entry in self.entries.values())
-                for family in {table.family for table in store.tables.values()}:
-                    family.trim()
+
+        def check() -> None:
+            if self.catalog.restoring != job:
+                raise Unavailable("the restore was given up")
+
+        try:
+            with self.changing:
+                check()
+                families = {table.source.table_id: self._family(entry_of(table)) for table in request.tables}
+            staged = self.staging.stage(job, request, source, families, check)
+            with self.changing:
+                check()
+                self._promise(staged)
+        except BaseException:
+            self.staging.remove({job} - self.staging.loaded)
+            raise
+
+    def _promise(self, staged: stored.StagePart) -> None:
+        """Keep memory for a restore's rows for as long as the catalog names it."""
+        store, rows = self.store, Counter[Family]()
+        for table in staged.tables:
+            rows[self._family(entry_of(table))] += staged.layers[0].rows[table.source.table_id]
+        with store.lock:
+            promises = {family: Promise(count, set()) for family, count in rows.items()}
+            for table in staged.tables:
+                if (replaced := store.tables.get(table.id)) and replaced.family in promises:
+                    promises[replaced.family].replaced.add(replaced.number)
+            store.memory.promise(promises)
+
+    def _renew_promise(self) -> None:
+        """Shard 0 may have heard before the restart that this shard was ready."""
+        if (job := self.catalog.restoring) and self.staging.is_staged(job):
+            self._promise(self.staging.staged(job))
 
     def recover(self) -> Mark:
         """Load the snapshot and replay the log. Returns where the log ends."""
         assert self.folder
         started, records = time.monotonic(), 0
         try:
-            with self.store.lock, self.store.overdraft(), self.store.clock.stopped():
+            with self.store.lock, self.store.memory.for_logged_rows(), self.store.clock.stopped():
                 reader = LogReader(self.folder, self._load_snapshot(self.folder))
                 for record, data, size in reader:
                     self.journal.log.weight += size + REPLAY_COST
@@ -105,9 +138,14 @@ class ShardState:
                             self.store.cut = record.cut
                     records += 1
                     self.note_progress()
+                self._renew_promise()
         except Full as error:
             raise Full(f"the rows in {self.folder.location} do not fit: {error}") from None
         self.store.usage.clear()
+        self.journal.forget_oldest()
+        if self.store.memory.is_full():
+            message = "the rows in the data folder exceed the memory budget, so new rows will be refused"
+            event("over_budget", message, level=logging.WARNING)
         rows, seconds = int(self.store.rows.sum()), round(time.monotonic() - started, 3)
         message = f"recovered {rows:,} rows in {seconds} s, replaying {records:,} log records"
         event("recovery", message, rows=rows, records=records, seconds=seconds)
@@ -128,11 +166,12 @@ class ShardState:
         store.install(entry for _, entry in self.entries.values())
         for table in store.tables.values():
             store.steps[table.number] = snapshot.part.steps[table.id]
+            store.writes[table.number] = snapshot.part.writes.get(table.id, 1)  # format 1 did not count them
         layers = [stored.Layer(name=name, files=snapshot.part.files)]
         row_files.load(store, folder, layers, store.tables, self.note_progress)
         store.cut = snapshot.part.cut
         store.clock.reach(snapshot.part.time)
-        self.journal.remember(snapshot.writers)
+        self.journal.remember(snapshot)
         return Mark(snapshot.position, snapshot.previous)
 
     def replay_catalog(self, catalog: pb.Catalog) -> None:
@@ -144,6 +183,7 @@ class ShardState:
         return pb.Catalog(
             version=change.changed.version,
             last_table_id=change.changed.last_table_id,
+            restoring=change.changed.restoring,
             tables=[table for table in tables.values() if table.id not in change.dropped],
         )
 
@@ -174,7 +214,12 @@ class ShardState:
             before = self.store.tables.get(table.id)
             if table.source.job and (before is None or before.epoch != table.epoch):
                 restored.setdefault(table.source.job, []).append(table)
-        self.store.install(entry for _, entry in entries.values())
-        for job, tables in restored.items():
-            self.journal.log.weight += self.staging.load(job, tables)
+        store, wanted = self.store, [entry for _, entry in entries.values()]
+        store.install(wanted)
+        ended = bool(store.memory.promises) and catalog.restoring != self.catalog.restoring
+        with store.memory.withdraw() if ended else nullcontext():
+            for job, tables in restored.items():
+                self.journal.log.weight += self.staging.load(job, tables)
+        if ended:  # release the families that only the promise kept
+            store.install(wanted)
         self.entries, self.catalog = entries, catalog

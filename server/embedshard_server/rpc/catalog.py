@@ -1,35 +1,47 @@
 """The catalog of tables: shard 0 decides it, and the others follow."""
 
-import logging
+import secrets
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import fields, replace
 
-from embedshard.errors import Conflict, Error, InvalidArgument, NotFound, StateLost
+from embedshard.errors import Conflict, Error, InvalidArgument, NotFound, StateLost, Unavailable
 from embedshard.limits import TABLES
 from embedshard.optimizers import SGD
 from embedshard.spec import TableSpec, words_spec
+from embedshard.threads import Threads
 from embedshard.wire import embedshard_pb2 as pb
-from embedshard.wire.endpoint import Endpoint
+from embedshard.wire.endpoint import Endpoint, deadline
+from embedshard.wire.jobs import within
 from embedshard.wire.messages import optimizer_message, optimizer_of, spec_message, spec_of
+from embedshard_server.durability.history import outdated_error
 from embedshard_server.durability.state import ShardState, entry_of
+from embedshard_server.failures import contained
 from embedshard_server.logs import event
+from embedshard_server.rpc.guard import caller
+from embedshard_server.rpc.waits import Waits
 from embedshard_server.store.store import Entry
 
-log = logging.getLogger("embedshard")
+_SHORT_WAIT = 3.0  # seconds for a call to another shard that will be repeated if it fails
+_RETRY_INTERVAL = 1.0
 
 
 class Catalog:
-    """All but `version`, `find`, `catch_up` and `rejoin` are for shard 0 alone."""
+    """All but `version`, `find`, `catch_up` and `keep_in_step` are for shard 0 alone."""
 
     def __init__(self, state: ShardState, peers: Sequence[Endpoint]) -> None:
         self._state = state
         self._peers = peers
         self.changing = state.changing
+        self.waits = Waits()
         # Decided and on disk. During a restore it runs ahead of the one in force, so that all shards load at once.
         self._decided = state.catalog
+        self._announced = 0  # every shard is known to have this version
+        self._restoring = ""  # the restore that is running
 
     @property
     def version(self) -> int:
@@ -49,7 +61,8 @@ class Catalog:
         if version > self.version:
             with self.changing:
                 if version > self.version and self._state.store.shard:
-                    newest = self._peers[0].call("GetCatalog", pb.GetCatalogRequest())
+                    with within(_SHORT_WAIT):  # so that the client hears which shard is to blame
+                        newest = self._peers[0].call("GetCatalog", pb.GetCatalogRequest())
                     if newest.version > self.version:
                         self._state.install(newest)
                 if version > self.version:
@@ -57,19 +70,57 @@ class Catalog:
                         f"the client has seen version {version} of the list of tables, but shard 0 has {self.version}"
                     )
 
-    def rejoin(self) -> None:
-        """After a start, finish in the background any change that a crash cut short."""
-
-        def run() -> None:
-            try:
+    def keep_in_step(self, stopping: threading.Event, fail: Callable[[Error], None]) -> None:
+        """Finish the changes that a crash or an unreachable shard has cut short. It runs on a thread of its own."""
+        while not stopping.is_set():
+            with suppress(Error), contained("comparing catalogs"):
                 if self._state.store.shard:
-                    self.catch_up(self._peers[0].call("GetCatalog", pb.GetCatalogRequest()).version)
-                else:
+                    return self._rejoin(fail)
+                self._end_abandoned_restore()
+                if self._announced < self.version:
                     self._announce(self.version)
-            except Error as error:  # that shard does the same when it is back
-                log.info("could not compare catalogs: %s", error)
+            stopping.wait(_RETRY_INTERVAL)
 
-        threading.Thread(target=run, name="rejoin", daemon=True).start()
+    def _rejoin(self, fail: Callable[[Error], None]) -> None:
+        own = self.version
+        decided = self._peers[0].call("GetCatalog", pb.GetCatalogRequest()).version
+        if decided < own:  # it would give new tables the ids of tables that this shard has rows of
+            fail(outdated_error(0, f"shard {self._state.store.shard}"))
+        self.catch_up(decided)
+
+    @contextmanager
+    def restoring(self, job: str) -> Iterator[None]:
+        """Name a restore in the catalog, so that shards keep memory for it, until it commits or the block ends."""
+        self._restoring = job
+        try:
+            with self.changing:
+                self.commit(
+                    [], [], None, lambda _: None, restoring=job
+                )  # each shard's part brings the version
+            yield
+        finally:
+            self._restoring = ""
+            with suppress(Error):  # `keep_in_step` tries again
+                self._end_abandoned_restore()
+
+    def _end_abandoned_restore(self) -> None:
+        if self._decided.restoring not in ("", self._restoring):
+            with self.changing, within(_SHORT_WAIT):
+                if self._decided.restoring not in ("", self._restoring):
+                    self.commit([], [], None, restoring="")
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Hold `changing`, unless the caller would have given up by then: its change must not happen later."""
+        seconds = min(max(deadline.get() - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        if not self.changing.acquire(timeout=seconds):
+            if awaited := self.waits.names():
+                raise Unavailable(f"{awaited[0]} did not answer within {seconds:.3g} s")
+            raise Unavailable("it is busy with an earlier change of the tables, such as a restore")
+        try:
+            yield
+        finally:
+            self.changing.release()
 
     def get(self, name: str | None) -> pb.Catalog:
         decided = self._decided
@@ -95,14 +146,17 @@ class Catalog:
 
     def create(self, message: pb.TableSpec) -> pb.Catalog:
         spec = spec_of(message)
-        with self.changing:
-            if existing := self.named(spec.name):
-                check_same(existing[0], message)
-            return self.commit([] if existing else self.numbered([_new_table(spec)]), [], spec.name)
+        if not (existing := self.named(spec.name)):
+            with self._turn():
+                if not (existing := self.named(spec.name)):
+                    return self.commit(self.numbered([_new_table(spec)]), [], spec.name)
+        check_same(existing[0], message)
+        # A shard that lacks the table catches up when a request names this version.
+        return pb.Catalog(version=self._decided.version, tables=existing)
 
     def set_optimizer(self, request: pb.SetOptimizerRequest) -> pb.Catalog:
         optimizer = optimizer_of(request.optimizer)
-        with self.changing:
+        with self._turn():
             table, entry = self._state.entries[self._state.store.table(request.table_id).id]
             name, first = entry.spec.name, entry.first_optimizer
             if optimizer is None or first is None or optimizer.kind != first.kind:
@@ -125,7 +179,7 @@ class Catalog:
             return self.commit([changed] if optimizer != entry.spec.optimizer else [], [], name)
 
     def drop(self, table_id: int) -> pb.Catalog:
-        with self.changing:
+        with self._turn():
             if table_id not in self._state.entries:
                 return self.commit([], [], None)
             table = self._state.entries[table_id][0]
@@ -136,7 +190,7 @@ class Catalog:
 
     def begin_import(self, message: pb.TableSpec) -> pb.Catalog:
         spec = spec_of(message)
-        with self.changing:
+        with self._turn():
             tables = [
                 _new_table(spec, pending=True),
                 _new_table(words_spec(spec.name), pending=True, words=True),
@@ -146,7 +200,7 @@ class Catalog:
             return answer
 
     def finish_import(self, request: pb.FinishImportRequest) -> pb.Catalog:
-        with self.changing:
+        with self._turn():
             for table in self.visible():
                 if not table.source.job and table.source.table_id == request.table_id > 0:
                     return self.commit([], [], table.spec.name)
@@ -181,6 +235,8 @@ class Catalog:
         dropped: Iterable[pb.Table],
         name: str | None,
         announce: Callable[[int], object] | None = None,
+        *,
+        restoring: str | None = None,
     ) -> pb.Catalog:
         """Drop tables and put others in, if there are any; tell every shard; and return the tables of `name`.
 
@@ -188,7 +244,8 @@ class Catalog:
         """
         before = self._decided
         gone = {table.id for table in (*dropped, *changed)}
-        with ThreadPoolExecutor(1) as thread:
+        restoring = before.restoring if restoring is None else restoring
+        with Threads(1) as thread:
             announced: list[Future[object]] = []
 
             def decide(catalog: pb.Catalog) -> None:
@@ -197,11 +254,12 @@ class Catalog:
                     thread.submit(copy_context().run, announce or self._announce, catalog.version)
                 )
 
-            if gone:
+            if gone or restoring != before.restoring:
                 after = pb.Catalog(
                     version=before.version + 1,
                     last_table_id=max([before.last_table_id, *(table.id for table in changed)]),
                     tables=[*(table for table in before.tables if table.id not in gone), *changed],
+                    restoring=restoring,
                 )
                 self._state.install(after, lambda: decide(after))
                 _log_changes(before, after, gone)
@@ -211,12 +269,14 @@ class Catalog:
         return pb.Catalog(version=self._decided.version, tables=self.named(name) if name else [])
 
     def _announce(self, version: int) -> None:
-        request = pb.SyncCatalogRequest(version=version)
-        with ThreadPoolExecutor(len(self._peers)) as pool:
-            for told in [
-                pool.submit(copy_context().run, p.call, "SyncCatalog", request) for p in self._peers[1:]
-            ]:
+        def tell(peer: Endpoint) -> None:
+            with self.waits.on(peer):
+                peer.call("SyncCatalog", pb.SyncCatalogRequest(version=version))
+
+        with Threads(len(self._peers)) as pool:
+            for told in [pool.submit(copy_context().run, tell, peer) for peer in self._peers[1:]]:
                 told.result()
+        self._announced = max(self._announced, version)
 
 
 def _log_changes(before: pb.Catalog, after: pb.Catalog, touched: set[int]) -> None:
@@ -229,7 +289,13 @@ def _log_changes(before: pb.Catalog, after: pb.Catalog, touched: set[int]) -> No
             change = "changed" if old[name].epoch == new[name].epoch else "replaced"
         else:
             change = "created" if name in new else "dropped"
-        event("table", f"{change} table {name!r}", table=name, change=change)
+        event(
+            "table",
+            f"{change} table {name!r} for {caller.get()}",
+            table=name,
+            change=change,
+            caller=caller.get(),
+        )
 
 
 def _new_table(spec: TableSpec, *, pending: bool = False, words: bool = False) -> pb.Table:
@@ -238,6 +304,7 @@ def _new_table(spec: TableSpec, *, pending: bool = False, words: bool = False) -
         first_optimizer=optimizer_message(spec.optimizer),
         pending=pending,
         words=words,
+        salt=secrets.randbits(64),
     )
 
 

@@ -1,5 +1,7 @@
 """Each shard's part in saving and restoring a checkpoint."""
 
+from collections.abc import Callable
+
 from google.protobuf.message import DecodeError, Message
 
 from embedshard.checkpoints.calls import check_checkpoint_name
@@ -9,14 +11,16 @@ from embedshard.wire import storage_pb2 as stored
 from embedshard_server.durability import row_files
 from embedshard_server.durability.state import ShardState
 from embedshard_server.durability.storage import Storage
-from embedshard_server.rpc.jobs import Begun, check_job_id
+from embedshard_server.rpc.jobs import check_job_id
 
 
 def probe_name(job: str) -> str:
     return f".probe-{check_job_id(job)}"
 
 
-def do_part(state: ShardState, checkpoints: Storage, request: pb.JobRequest, begun: Begun) -> Message:
+def do_part(
+    state: ShardState, checkpoints: Storage, request: pb.JobRequest, begun: Callable[[], None]
+) -> Message:
     try:
         part = stored.PartJob.FromString(request.part)
     except DecodeError:
@@ -38,7 +42,7 @@ def do_part(state: ShardState, checkpoints: Storage, request: pb.JobRequest, beg
 
 
 def _save(
-    state: ShardState, checkpoints: Storage, part: stored.SavePart, prefix: str, begun: Begun
+    state: ShardState, checkpoints: Storage, part: stored.SavePart, prefix: str, begun: Callable[[], None]
 ) -> stored.Part:
     writer = row_files.RowWriter(checkpoints, check_checkpoint_name(part.name), prefix)
     capture = state.journal.capture(part.since)
@@ -55,7 +59,7 @@ def _save(
 def _check_stage(part: stored.StagePart) -> None:
     tables = {table.source.table_id for table in part.tables}
     files = [file for layer in part.layers for file in layer.files]
-    if bool(tables) != bool(part.layers) or not all(tables.issuperset(file.tables) for file in files):
+    if not tables or not part.layers or not all(tables.issuperset(file.tables) for file in files):
         raise InvalidArgument("a restore's layers must be for its tables")
     for layer in part.layers:
         check_checkpoint_name(layer.name)

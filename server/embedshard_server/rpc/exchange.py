@@ -107,7 +107,10 @@ class Exchanges:
             raise StateLost(f"it is shard {self.store.shard}, not shard {hello.shard}")
         if hello.HasField("member"):
             return _GroupExchange(self, *self.groups.join(hello, stream), stream)
-        return _Exchange(self, self.journal.attach(hello.writer, hello.acknowledged, stream), stream)
+        in_doubt = hello.in_doubt if hello.HasField("in_doubt") else None
+        return _Exchange(
+            self, self.journal.attach(hello.writer, hello.acknowledged, stream, in_doubt), stream
+        )
 
 
 class _Exchange:

@@ -140,6 +140,7 @@ class Gateway:
         until = min(time.monotonic() + _TIMEOUT, deadline.get())
         first = requests[0][0]
         first.hello.CopyFrom(pb.Hello(cluster_id=exchanges.cluster_id, shard=shard, writer=writer))
+        first.hello.in_doubt.after, first.hello.in_doubt.through = confirmed, confirmed + 1
         first.catalog_version = exchanges.catalog.version
         requests[-1][0].awaited = max((write.sequence for write in requests[-1][0].writes), default=0)
         if confirmed:  # last, so that a number which leaves a gap confirms nothing

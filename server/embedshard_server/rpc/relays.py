@@ -78,14 +78,14 @@ class Relays:
 
     def _take(self, shard: int, until: float) -> _Relay:
         with self._lock:
+            if not self._watched:
+                threading.Thread(target=self._watch, name="relays", daemon=True).start()
+                self._watched = True
             idle = self._idle[shard]
             fresh = idle and idle[-1].until > time.monotonic()
             relay = idle.pop() if fresh else _Relay(self._peers[shard].stream())
             relay.until = until
             self._busy.add(relay)
-            if not self._watched:
-                threading.Thread(target=self._watch, name="relays", daemon=True).start()
-                self._watched = True
         return relay
 
     def _watch(self) -> None:

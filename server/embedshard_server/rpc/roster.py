@@ -4,19 +4,19 @@ A new shard serves nothing until it has heard from every other. It then stores t
 and after a restart waits for nobody. A store id comes with a data folder, so a wiped or foreign one is not on it.
 """
 
-import copy
 import hashlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from embedshard.errors import AccessDenied, Conflict, Error, Unavailable
 from embedshard.optimizers import BUILT_IN
+from embedshard.threads import Threads
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire.endpoint import Endpoint
 from embedshard_server.config import ShardConfig
+from embedshard_server.durability import history
 from embedshard_server.durability.state import ShardState
 from embedshard_server.faults import fatal_on_error
 
@@ -28,13 +28,13 @@ log = logging.getLogger("embedshard")
 
 
 class Roster:
-    """It closes `peers`, which are for it alone."""
+    """`peers` are for it alone, and have a short timeout."""
 
     def __init__(
         self, config: ShardConfig, state: ShardState, peers: Sequence[Endpoint], optimizers: Iterable[str]
     ) -> None:
         self._config, self._folder, self._peers = config, state.folder, peers
-        self.identity = pb.Identity(
+        self._identity = pb.Identity(
             peers=config.peers,
             shards=config.shards,
             shard=config.index,
@@ -43,8 +43,29 @@ class Roster:
             roster=state.folder.head.roster if state.folder else (),
             optimizers=sorted(set(optimizers).difference(BUILT_IN)),
         )
-        self._heard = {config.index: self.identity.store_id}
+        self._heard = {config.index: self._identity.store_id}
+        self._histories: dict[int, pb.History] = {}  # heard from other machines, and not yet recorded
         self._awaited = "the other machines" if config.peers else ""
+
+    @property
+    def identity(self) -> pb.Identity:
+        identity = pb.Identity(history=self._folder.head.history if self._folder else None)
+        identity.MergeFrom(self._identity)
+        return identity
+
+    def histories(self, *, ask: bool) -> dict[int, pb.History]:
+        """The histories of the other shards on this machine, and those heard from other machines since the last call.
+
+        With `ask`, it first asks one shard on the next machine, and raises `Conflict` if this one is outdated.
+        """
+        config, heard = self._config, dict[int, pb.History]()
+        if not self._folder:
+            return heard
+        if ask and config.peers and not self._awaited:
+            self._hear((config.index + len(config.neighbours)) % config.shards, newcomer=False)
+        while self._histories:
+            heard.update([self._histories.popitem()])
+        return heard | dict(history.neighbours(self._folder, config.neighbours))
 
     def check(self) -> None:
         if awaited := self._awaited:
@@ -78,14 +99,12 @@ class Roster:
                     roster = [self._heard[shard] for shard in shards]
                     if self._folder:
                         self._folder.update(roster=roster)
-                    identity = copy.copy(self.identity)  # other threads are sending it
-                    identity.roster.extend(roster)
-                    self.identity = identity
+                    identity = pb.Identity(roster=roster)  # other threads are reading the old one
+                    identity.MergeFrom(self._identity)
+                    self._identity = identity
                     self._open(joined)
             except Error as error:
                 fail(error)
-        for peer in self._peers:
-            peer.close()
 
     def _open(self, joined: Callable[[str], None]) -> None:
         joined(hashlib.sha256("".join(self.identity.roster).encode()).hexdigest()[:32])
@@ -93,7 +112,7 @@ class Roster:
 
     def _ask(self, shards: Iterable[int], *, newcomer: bool = False) -> list[str]:
         """What keeps those of them that do not answer and agree from doing so."""
-        with ThreadPoolExecutor(64) as pool:
+        with Threads(64) as pool:
             others = (shard for shard in shards if shard != self._config.index)
             return list(filter(None, pool.map(lambda shard: self._hear(shard, newcomer), others)))
 
@@ -106,8 +125,15 @@ class Roster:
         except Error as error:
             return f"{peer.name}: {str(error).rpartition(peer.name)[2].lstrip(': ')}"
         else:
-            if not (difference := _difference(self.identity, other, shard)):
-                self._heard[shard] = other.store_id
+            own = self.identity
+            if not (difference := _difference(own, other, shard)):
+                if history.is_outdated(own.shard, own.history, other.history):
+                    raise history.outdated_error(own.shard, peer.name)
+                if history.is_outdated(
+                    shard, other.history, own.history
+                ):  # it stops once it hears from this one
+                    return f"{peer.name}, whose data folder is from an earlier time"
+                self._heard[shard], self._histories[shard] = other.store_id, other.history
                 return None
             # A shard that is in a cluster outranks one that is not; between equals, the one that ran first stays.
             yields = newcomer if settled == bool(other.roster) else not settled

@@ -17,13 +17,14 @@ from embedshard.wire.endpoint import CLUSTER_KEY, SERVICE, Endpoint, deadline
 from embedshard.wire.messages import error_text, status_code
 from embedshard.wire.read_only import read_only_error
 from embedshard.wire.routing import ShardMap
-from embedshard_server.faults import fatal_on_error
+from embedshard_server.failures import contained
+from embedshard_server.logs import event
 from embedshard_server.rpc.catalog import check_same
 from embedshard_server.rpc.checkpoints import Checkpoints
 from embedshard_server.rpc.duplex import Duplex
 from embedshard_server.rpc.exchange import OTHER_SHARD, Exchanges
 from embedshard_server.rpc.gateway import Gateway
-from embedshard_server.rpc.guard import Guard, writable
+from embedshard_server.rpc.guard import Guard, caller, writable
 from embedshard_server.rpc.jobs import Jobs
 from embedshard_server.rpc.roster import Roster
 
@@ -84,7 +85,21 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
     def _passed_on(self, name: str) -> Callable[[Any], Any]:
-        return lambda request: self._peers[0].call(name, request)
+        def forward(request: Any) -> Any:
+            if name in (
+                "DropTable",
+                "DeleteCheckpoints",
+                "FinishImport",
+            ):  # shard 0 sees only this shard as the caller
+                event(
+                    "forwarded",
+                    f"passed {name} on to shard 0, for {caller.get()}",
+                    method=name,
+                    caller=caller.get(),
+                )
+            return self._peers[0].call(name, request)
+
+        return forward
 
     def _unary(self, name: str, method: Callable[[Any], Any]) -> Any:
         def handle(request: Any, context: grpc.ServicerContext) -> bytes:
@@ -117,7 +132,7 @@ class Service:
     def _guarded(self, context: grpc.ServicerContext) -> Iterator[None]:
         writable.set(self._guard.may_write(context.invocation_metadata()))
         try:
-            with fatal_on_error("a call", Error, grpc.RpcError):  # the latter: the client went away
+            with contained("a call", grpc.RpcError):  # the latter: the client went away
                 yield
         except Error as error:
             context.abort(status_code(error), error_text(error))
@@ -144,6 +159,7 @@ class Service:
                 memory_total=device.memory,
                 rows=store.counts(),
                 steps={table.id: int(store.steps[table.number]) for table in store.tables.values()},
+                writes={table.id: int(store.writes[table.number]) for table in store.tables.values()},
             )
 
     def _scan(self, request: pb.ScanRequest) -> pb.ScanReply:

@@ -1,16 +1,16 @@
 """One shard: its device, store and gRPC server, put together."""
 
+import logging
 import secrets
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from embedshard.errors import Error
+from embedshard.threads import Threads
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire.bfloat16 import compile_conversions
 from embedshard.wire.endpoint import SERVICE, TRANSPORT_OPTIONS
@@ -18,6 +18,7 @@ from embedshard_server.config import ShardConfig
 from embedshard_server.devices import open_device
 from embedshard_server.devices.budget import Budget
 from embedshard_server.devices.memory_plan import plan_memory
+from embedshard_server.durability import history
 from embedshard_server.durability.checkpoint_folder import CheckpointFolder
 from embedshard_server.durability.folder import ShardFolder
 from embedshard_server.durability.log import Log
@@ -26,6 +27,7 @@ from embedshard_server.durability.state import ShardState
 from embedshard_server.durability.storage import Storage
 from embedshard_server.health_protocol import HEALTH
 from embedshard_server.kernels.custom import load_rules
+from embedshard_server.logs import event
 from embedshard_server.metrics.readings import Readings, take_readings
 from embedshard_server.rpc.calls import CallWatch
 from embedshard_server.rpc.catalog import Catalog
@@ -40,6 +42,7 @@ from embedshard_server.rpc.network import Network
 from embedshard_server.rpc.roster import PATIENCE, Roster
 from embedshard_server.rpc.service import Service
 from embedshard_server.rpc.streams import MOST_CALLS, Streams
+from embedshard_server.rpc.upkeep import Upkeep
 from embedshard_server.sizes import format_size
 from embedshard_server.store.store import Store, deal_buckets
 
@@ -59,15 +62,20 @@ class Shard:
         memory = plan_memory(
             len(config.neighbours), config.memory_budget if on_cpu else None, on_gpu=not on_cpu
         )
-        host_budget = device.budget if on_cpu else Budget(memory.default_budget, "host memory for its index")
+        host_budget = (
+            device.budget
+            if on_cpu
+            else Budget(memory.default_budget, "host memory for its index", memory.largest_budget)
+        )
         owners = deal_buckets(config.shards)
         self._rules = load_rules(config.optimizer_modules)
         self._store = Store(device, host_budget, self._rules, owners, config.index)
         self._guard = Guard(config, lambda: (config.host, self.port))
         self._streams, self._stopping = Streams(), threading.Event()
         self._intake = Intake(memory.largest_write)
+        self._threads = Threads(MOST_CALLS, in_caller=False)  # gRPC's one polling thread hands calls to these
         self._server = grpc.server(
-            ThreadPoolExecutor(MOST_CALLS),
+            self._threads,  # type: ignore[arg-type]
             interceptors=[CallWatch(self._streams, self._guard)],
             options=[
                 *TRANSPORT_OPTIONS,
@@ -85,6 +93,8 @@ class Shard:
             ShardFolder(config.data_dir, config.cluster_id, config.index) if config.data_dir else scratch
         )
         self._state = ShardState(self._store, self._storage)
+        if self._state.folder:
+            history.check_neighbours(self._state.folder, config.neighbours)
         self._snapshots: Snapshots | None = None
 
     @property
@@ -124,26 +134,22 @@ class Shard:
         checkpoints = Checkpoints(
             self._state, catalog, peers, self._checkpoint_folder, probe=bool(config.peers)
         )
-        jobs = Jobs(self._state, checkpoints.work)
+        jobs = Jobs(self._state, checkpoints.work, catalog.waits)
         service = Service(cluster, exchanges, peers, checkpoints, jobs, self._guard, roster)
         neighbours = [peers[shard] for shard in config.neighbours if shard != config.index]
-        self._server.add_generic_rpc_handlers(
-            [service.handler(), health_handler(config.index, lambda: False, neighbours)]
-        )
-        reflection.enable_server_reflection(
-            [SERVICE.full_name, HEALTH, reflection.SERVICE_NAME],
-            self._server,
-            reflection_pool(reflection_pb2.DESCRIPTOR),
-        )
+        health = health_handler(config.index, self._state.is_full, neighbours)
+        self._server.add_generic_rpc_handlers([service.handler(), health])
+        _enable_reflection(self._server)
 
         def joined(cluster_id: str) -> None:
             cluster.cluster_id = exchanges.cluster_id = cluster_id
             for peer in peers:
                 peer.belongs_to(cluster_id, restarts=cluster.durable)
-            if cluster.durable:
-                catalog.rejoin()
+            arguments = self._stopping, fail
+            threading.Thread(target=catalog.keep_in_step, args=arguments, name="catalog", daemon=True).start()
 
         roster.join(joined, fail)
+        self._upkeep = Upkeep(self._state, roster, self._threads, fail)
         threading.Thread(
             target=self._streams.watch, args=(self._stopping,), name="stalls", daemon=True
         ).start()
@@ -160,6 +166,17 @@ class Shard:
         self._door.close()
         if self._snapshots:
             self._snapshots.stop()
-        self._state.journal.log.close()
+        self._upkeep.stop()
         if not self._state.folder:
             self._storage.remove()
+
+
+def _enable_reflection(server: grpc.Server) -> None:
+    """Only tools such as grpcurl need it, and stock GPU images lack its package."""
+    try:
+        from grpc_reflection.v1alpha import reflection, reflection_pb2
+    except Exception as error:  # a version that does not match protobuf's raises an error of protobuf's own
+        event("no_reflection", f"gRPC's server reflection is off: {error}", level=logging.WARNING)
+    else:
+        services = [SERVICE.full_name, HEALTH, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, server, reflection_pool(reflection_pb2.DESCRIPTOR))

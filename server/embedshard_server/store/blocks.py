@@ -11,7 +11,7 @@ from embedshard.arrays import Ids, Values
 from embedshard.compiled import array_type, compiled_for, inlined
 from embedshard.errors import DimensionMismatch, Error, InvalidArgument, InvalidState
 from embedshard.hashing import bucket_of
-from embedshard.limits import LARGEST_RATE
+from embedshard.limits import BLOCK_ROWS, LARGEST_RATE
 from embedshard.sparse.merging import first_beyond
 from embedshard_server.store.index import Numbers
 from embedshard_server.store.plan import Plan, Section
@@ -44,11 +44,7 @@ class Part:
 
 def split(plan: Plan, block: Block, *, with_values: bool) -> list[Part]:
     """Views of the block's data, once its sizes are found to agree."""
-    if len(block.counts) != 8 * plan.count or len(block.rates) not in (0, 8 * plan.count):
-        raise InvalidArgument(
-            f"a block of {plan.count} tables must have as many counts, and as many rates or none"
-        )
-    counts = np.frombuffer(block.counts, np.int64)
+    counts = _counts(block, plan.count)
     rows = _total(counts, plan.most_rows)
     name = plan.sections[0].specs[0].name
     if rows < 0:
@@ -76,6 +72,30 @@ def split(plan: Plan, block: Block, *, with_values: bool) -> list[Part]:
         own_rates = None if rates is None else rates[section.tables]
         parts.append(Part(section, own, ids[span], None if values is None else values[span], own_rates))
     return parts
+
+
+def only_tables(block: Block, kept: NDArray[np.bool_], row_bytes: int) -> Block:
+    """A copy of the block with only the tables that are `kept`. `row_bytes` is 0 if the block has no values."""
+    counts = _counts(block, len(kept))
+    rows = _total(counts, BLOCK_ROWS)
+    if rows < 0 or len(block.data) != rows * (8 + row_bytes):
+        raise DimensionMismatch(f"a block with the counts {counts} cannot have {len(block.data)} bytes")
+    data, chosen = np.frombuffer(block.data, np.uint8), kept.repeat(counts)
+    ids, values = data[: 8 * rows].reshape(rows, 8), data[8 * rows :].reshape(rows, row_bytes)
+    return Block(
+        np.frombuffer(block.tables, np.int64).reshape(-1, 2)[kept].tobytes(),
+        counts[kept].tobytes(),
+        block.rates and np.frombuffer(block.rates)[kept].tobytes(),
+        np.concatenate([ids[chosen], values[chosen]], axis=None).data,
+    )
+
+
+def _counts(block: Block, tables: int) -> Numbers:
+    if len(block.counts) != 8 * tables or len(block.rates) not in (0, 8 * tables):
+        raise InvalidArgument(
+            f"a block of {tables} tables must have as many counts, and as many rates or none"
+        )
+    return np.frombuffer(block.counts, np.int64)
 
 
 def check_ids(part: Part, owners: NDArray[np.int32], shard: int, *, ascending: bool) -> None:

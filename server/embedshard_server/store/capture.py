@@ -45,6 +45,35 @@ class Page(NamedTuple):
         return sum(column.nbytes for column in self.columns.values())
 
 
+class _Unread:
+    """The slots of one family that the walk has yet to visit. Slots that were added later hold no row that is due."""
+
+    def __init__(self, slots: int) -> None:
+        self._visited = np.zeros(slots, bool)
+        self._position = 0
+
+    def among(self, slots: Numbers) -> Numbers:
+        slots = slots[(slots >= 0) & (slots < len(self._visited))]
+        return slots[~self._visited[slots]]
+
+    def next(self, most: int, used: int) -> Numbers:
+        """Visit up to `most` slots. Only the first `used` slots exist now."""
+        start = self._position
+        self._position = min(start + most, used)
+        chunk = self._visited[start : self._position]
+        slots = start + np.flatnonzero(~chunk)
+        chunk[:] = True
+        return slots
+
+    def is_finished(self, used: int) -> bool:
+        return self._position >= min(len(self._visited), used)
+
+    def follow(self, sources: Numbers, targets: Numbers) -> None:
+        known = sources < len(self._visited)
+        self._visited[targets[known]] = self._visited[sources[known]]
+        self._position = 0
+
+
 class Capture:
     """Made by `Store.capture`. Read `pages`, and then `close` it, whatever happens."""
 
@@ -56,10 +85,12 @@ class Capture:
         time: int,
         since: Mapping[Table, int],
         steps: Numbers,
+        writes: Numbers,
         rows: dict[int, int],
     ) -> None:
         self.cut, self.time = cut, time
         self.steps = {table.id: int(steps[table.number]) for table in since}
+        self.writes = {table.id: int(writes[table.number]) for table in since}
         self.rows = rows
         self.lost: list[str] = []  # tables that were dropped or replaced meanwhile, and so are incomplete
         self._lock, self._captures = lock, captures
@@ -68,7 +99,7 @@ class Capture:
         self._ids = np.zeros(TABLES, np.int64)
         for table, first_cut in since.items():
             self._since[table.number], self._ids[table.number] = first_cut, table.id
-        self._unread = {table.family: range(table.family.index.slots_for(0)) for table in since}
+        self._unread = {table.family: _Unread(table.family.index.slots_for(0)) for table in since}
         self._ready: deque[Page] = deque()
         self._backlog = 0
         self._drained = threading.Condition()
@@ -118,8 +149,12 @@ class Capture:
 
     def preserve(self, family: Family, places: Places) -> None:
         if unread := self._unread.get(family):
-            slots = places[:, SLOT].astype(np.int64)
-            self._take(family, slots[(slots >= unread.start) & (slots < unread.stop)])
+            self._take(family, unread.among(places[:, SLOT].astype(np.int64)))
+
+    def follow(self, family: Family, sources: Numbers, targets: Numbers) -> None:
+        """These rows are about to move to lower slots."""
+        if unread := self._unread.get(family):
+            unread.follow(sources, targets)
 
     def forget(self, table: Table) -> None:
         if self._tables.pop(table.number, None):
@@ -131,10 +166,9 @@ class Capture:
 
     def _walk(self) -> None:
         for family, unread in self._unread.items():
-            stretch = unread[: family.block_rows]
-            self._take(family, np.arange(stretch.start, stretch.stop))
-            self._unread[family] = unread[len(stretch) :]
-            if not self._unread[family]:
+            used = family.index.slots_for(0)
+            self._take(family, unread.next(family.block_rows, used))
+            if unread.is_finished(used):
                 del self._unread[family]
             return
 

@@ -4,28 +4,40 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_LONGEST_GAP = (
+    5000  # milliseconds. A shard that serves ticks every two seconds, so in a longer gap it was frozen.
+)
+
 
 class Clock:
-    """Milliseconds since 1970. It never goes back, and moves only under the store's lock.
+    """Counts the milliseconds for which the shard has served. It never reads the time of day, which can jump.
 
-    So the log can note `latest` beside a write, and a replay can stop the clock and set it from the log.
+    It moves only under the store's lock. So the log can note `latest` beside a write, and a replay can stop the clock
+    and set it from the log.
     """
 
     def __init__(self) -> None:
         self.latest = 0
         self._running = True
+        self._ticked = _now()
 
     def tick(self) -> None:
         if self._running:
-            self.reach(time.time_ns() // 10**6)
+            before, self._ticked = self._ticked, _now()
+            self.latest += min(max(self._ticked - before, 0), _LONGEST_GAP)
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
-        self._running = False
+        """The time since the last tick does not count either."""
+        running, self._running = self._running, False
         try:
             yield
         finally:
-            self._running = True
+            self._running, self._ticked = running, _now()
 
     def reach(self, moment: int) -> None:
         self.latest = max(self.latest, moment)
+
+
+def _now() -> int:
+    return time.monotonic_ns() // 10**6

@@ -20,7 +20,7 @@ from embedshard_server.kernels import initializers, loops
 from embedshard_server.kernels.optimizers import NO_OPTIMIZER
 from embedshard_server.kernels.rule import COEFFICIENTS
 from embedshard_server.kernels.variant import Kernel, Variant
-from embedshard_server.store.index import MOST_SLOTS, RECORD, Index, Numbers, Places
+from embedshard_server.store.index import MOST_SLOTS, RECORD, Index, Numbers, Places, places_of
 from embedshard_server.store.retention import Retention, Surroundings
 
 _GROWTH = 8  # capacity grows by at least this part of itself, while the budget allows
@@ -33,7 +33,7 @@ class Family:
         dtype_named(variant.dtype)  # now, rather than while rows are being saved
         self.variant = variant
         self.device = device
-        self.index = Index(around.budget, around.rows)
+        self.index = Index(around.budget, around.rows, around.salts)
         self.retention = Retention(policies, self.index, around) if policies else None
         self.policy_columns: dict[str, HostRows] = self.retention.columns if self.retention else {}
         self.kernels: dict[Kernel, Kernel] = {}
@@ -77,9 +77,17 @@ class Family:
             self._resize(max(slots, roomy))
         self.index.make_room(new_rows)
 
-    def trim(self) -> None:
-        """Give back room that was reserved for rows that never came."""
-        self._resize(self.index.slots_for(0))
+    def copy_rows(self, sources: Numbers, targets: Numbers) -> None:
+        """Copy weights, state and the policies' columns from slot to slot. The index does not change."""
+        self.compile_copiers()
+        for start in range(0, len(sources), self.block_rows):
+            chunk = slice(start, start + self.block_rows)
+            self.load(places_of(targets[chunk]), self.export(sources[chunk]))
+
+    def trim(self, new_rows: int) -> None:
+        """Give back all memory that is not needed for the slots in use and for `new_rows` more rows."""
+        self._resize(min(self._capacity, self.index.slots_for(new_rows)))
+        self.index.make_room(new_rows, shrink=True)
 
     def release(self) -> None:
         self._resize(0)
@@ -137,9 +145,7 @@ class Family:
 
     def export(self, slots: Numbers) -> dict[str, Any]:
         """Copies of these rows' weights and state, by the names and in the types that they are stored under."""
-        places = np.zeros((len(slots), 3), np.int32)
-        places[:, loops.SLOT] = slots
-        reads = {}
+        places, reads = places_of(slots), {}
         for (name, variant), rows in zip(self.columns.items(), self._arrays, strict=False):
             unused = slots, np.zeros(1, np.uint64), np.zeros((1, initializers.PARAMETERS), variant.real)
             gather = self._copiers[variant, loops.gather]

@@ -31,7 +31,7 @@ class GovernedWrite:
     def admit(self, part: Part, places: Places, *, push: bool) -> Iterator[tuple[Part, Places]]:
         """The rows that are to be written."""
         while self._expired:
-            self._discard_expired(self._expired.pop())
+            self._store.discard_expired(self._family, self._number, self._expired.pop())
         policy, counters = self.retention.admit, self.retention.counters.get(self._number)
         if not (policy and counters and push):
             if counters:
@@ -47,19 +47,9 @@ class GovernedWrite:
             ids, values = part.ids[chosen], part.values.take(chosen, 0)
             yield replace(part, counts=np.array([len(ids)]), ids=ids, values=values), places.take(chosen, 0)
 
-    def sweep(self, among: range | None = None) -> int:
-        """Free the slots of expired rows, among these or all, and count them. No reader can tell."""
-        expired = self.retention.expired(self._number, among)
-        self._discard_expired(expired)
-        return len(expired)
-
-    def _discard_expired(self, slots: Numbers) -> None:
-        if len(slots):
-            self._store.discard(self._family, slots)
-            self._store.usage.expired[self._number] += len(slots)
-
     def finish(self) -> None:
         """The cap is on rows that have not expired, so all others go before any is evicted."""
         retention = self.retention
-        self.sweep(None if retention.overfull(self._number) else retention.next_sweep(self._rows))
+        among = None if retention.overfull(self._number) else retention.next_sweep(self._rows)
+        self._store.sweep(self._family, self._number, among)
         self._store.evict(self._family, self._number)

@@ -3,10 +3,15 @@
 An entry is 8 bytes: the hash's top 32 bits, and the slot plus one. Its home is given by the hash's top bits and
 probing is linear, so the table grows in one sequential pass that never looks at an id. Each slot has a record
 of whose row it is. Together they cost 35 to 46 bytes a row.
+
+Each table hashes its ids with a salt of its own. A scan goes through the hashes in ascending order, which does not
+depend on slots, and so survives restarts and compaction. Without the salts, filling one table from the scan of another
+would put every new entry into the same cluster.
 """
 
 from typing import Any
 
+import numba
 import numpy as np
 from numba import int64
 from numpy import uint64
@@ -15,7 +20,7 @@ from numpy.typing import NDArray
 from embedshard.arrays import Ids
 from embedshard.compiled import array_type, compiled_for, inlined, prefetch, prefetch_line
 from embedshard.errors import Full
-from embedshard.hashing import GOLDEN, mix
+from embedshard.hashing import mix
 from embedshard_server.devices.budget import Budget
 from embedshard_server.devices.cpu import HostRows
 from embedshard_server.kernels.loops import AGE, SLOT, TABLE
@@ -32,32 +37,37 @@ _NONE = -1
 _USED, _FREE, _STORED = range(3)  # slots ever used, the first free one among them, and rows stored
 _LOAD = 0.75
 _AHEAD = 32
+_SCANNED = 2**18  # the most entries that one page of a scan looks at
 _LOW = uint64(0xFFFFFFFF)
 _HALF = uint64(32)
 
 _ENTRIES, _RECORDS = array_type(np.uint64, writable=True), array_type(RECORD, writable=True)
 _INTEGERS, _COUNTERS = array_type(np.int64), array_type(np.int64, writable=True)
-_PLACES = array_type(np.int32, 2, writable=True)
+_PLACES, _SALTS = array_type(np.int32, 2, writable=True), array_type(np.uint64)
 
 
 class Index:
     """Tables are known by small numbers. `numbers` lists those of a block, and `places` refers to that list."""
 
-    def __init__(self, budget: Budget, rows_by_table: Numbers) -> None:
+    def __init__(self, budget: Budget, rows_by_table: Numbers, salts: NDArray[np.uint64]) -> None:
         self._budget = budget
-        self._rows_by_table = rows_by_table
+        self._rows_by_table, self._salts = rows_by_table, salts
         self._entries = np.zeros(1, np.uint64)
         self.records = HostRows((), RECORD)
         self._counters = np.array([0, _NONE, 0], np.int64)
-        self.insertions = self.removals = 0  # calls so far
+        self.insertions = self.removals = 0  # calls so far; moving rows counts as a removal
 
     def slots_for(self, new_rows: int) -> int:
         """How many slots there must be before `new_rows` more can be inserted."""
         return int(max(self._counters[_USED], self._counters[_STORED] + new_rows))
 
-    def make_room(self, new_rows: int) -> None:
-        """Grow the entries for `new_rows` more. Raises `Full`."""
-        size = len(self._entries)
+    @property
+    def stored(self) -> int:
+        return int(self._counters[_STORED])
+
+    def make_room(self, new_rows: int, *, shrink: bool = False) -> None:
+        """Grow the entries for `new_rows` more, or `shrink` them to the fewest that have that room. Raises `Full`."""
+        size = 1 if shrink else len(self._entries)
         while self._counters[_STORED] + new_rows > size * _LOAD:
             size *= 2
         self.resize(size)
@@ -86,12 +96,12 @@ class Index:
     def locate(self, numbers: Numbers, counts: Numbers, ids: Ids) -> tuple[Places, int]:
         """Each id's slot and table, and how many have no slot."""
         places = np.empty((len(ids), 3), np.int32)
-        return places, _locate(self._entries, self.records.array, numbers, counts, ids, places)
+        return places, _locate(self._entries, self.records.array, self._salts, numbers, counts, ids, places)
 
     def insert(self, numbers: Numbers, ids: Ids, places: Places) -> None:
         """Give a slot to each id that has none. There must be room."""
         self.insertions += 1
-        _insert(self._entries, self.records.array, self._counters, self._rows_by_table, numbers, ids, places)
+        _insert(*self._arrays(), self._rows_by_table, numbers, ids, places)
 
     def stamp(self, steps: Numbers, places: Places, cut: int = 0) -> None:
         """Note that these rows are written at their tables' `steps`, and fill in their ages."""
@@ -105,16 +115,15 @@ class Index:
 
     def remove(self, places: Places) -> None:
         self.removals += 1
-        _remove(self._entries, self.records.array, self._counters, self._rows_by_table, places)
+        _remove(*self._arrays(), self._rows_by_table, places)
 
     def clear(self, number: int) -> None:
         """Remove all of a table's rows."""
         self.removals += 1
         if self._rows_by_table[number] < self._counters[_STORED]:
-            cursor: int | None = 0
-            while cursor is not None:
-                _, places, cursor = self.scan(number, cursor, 2**16)
-                self.remove(places)
+            tables = self.records.array["table"][: self._counters[_USED]]
+            for start in range(0, len(tables), _SCANNED):
+                self.remove(places_of(start + np.flatnonzero(tables[start : start + _SCANNED] == number)))
         elif used := self._counters[_USED]:  # no other table has any, so there is nothing to search for
             records = self.records.array[:used]
             records["table"], records["id"] = _NONE, np.arange(1, used + 1, dtype=np.int32)
@@ -123,18 +132,53 @@ class Index:
             self._counters[_FREE] = self._counters[_STORED] = self._rows_by_table[number] = 0
 
     def scan(self, number: int, cursor: int, most: int) -> tuple[Ids, Places, int | None]:
-        """Up to `most` of a table's rows, from slot `cursor` on, and the next cursor unless that was all."""
-        used = int(self._counters[_USED])
-        cursor = min(cursor, used)
-        ids, places = np.empty(most, np.int64), np.zeros((most, 3), np.int32)
-        found, cursor = _scan(self.records.array, number, cursor, min(used, cursor + 2**20), ids, places)
-        return ids[:found], places[:found], cursor if cursor < used else None
+        """Up to `most` of a table's rows with hashes from `cursor` on, and the next cursor unless that was all."""
+        size, rows = len(self._entries), int(self._rows_by_table[number])
+        if not rows:
+            return np.empty(0, np.int64), np.empty((0, 3), np.int32), None
+        hashes_per_entry = 2**64 // size
+        first = cursor // hashes_per_entry
+        # Aim a little below `most`, since a page that turns out too large must be sorted.
+        count = min(max(7 * most * size // (8 * rows), 1), _SCANNED)
+        end, room = min(first + count, size) * hashes_per_entry, most
+        while True:
+            ids, slots = np.empty(room, np.int64), np.empty(room, np.int64)
+            arguments = number, first, count, uint64(cursor), uint64(end - 1), ids, slots
+            if (found := _scan(self._entries, self.records.array, self._salts, *arguments)) <= room:
+                break
+            room = found
+        ids, slots = ids[:found], slots[:found]
+        if found > most:
+            order = (hashes := mix(ids.view(np.uint64) ^ self._salts[number])).argsort()
+            ids, slots, end = ids[order[:most]], slots[order[:most]], int(hashes[order[most]])
+        return ids, places_of(slots), end if end < 2**64 else None
+
+    def gaps(self) -> tuple[Numbers, Numbers]:
+        """The slots whose rows must move so that no free slot lies below a row, and the slots that they move to."""
+        tables, stored = self.records.array["table"], self.stored
+        beyond = np.flatnonzero(tables[stored : self._counters[_USED]] != _NONE)
+        return stored + beyond, np.flatnonzero(tables[:stored] == _NONE)
+
+    def close_gaps(self, sources: Numbers, targets: Numbers) -> None:
+        """Note the moves that `gaps` gave."""
+        self.removals += 1
+        _close_gaps(*self._arrays(), sources, targets)
+
+    def _arrays(self) -> tuple[Any, Any, Any, Numbers]:
+        return self._entries, self.records.array, self._salts, self._counters
+
+
+def places_of(slots: Numbers) -> Places:
+    """For rows of one table, or for a kernel that does not look at the table."""
+    places = np.zeros((len(slots), 3), np.int32)
+    places[:, SLOT] = slots
+    return places
 
 
 @inlined
-def _tag(number: int, row_id: int) -> Any:
+def _tag(salt: Any, row_id: int) -> Any:
     # Not the buckets' hash, which all ids of one shard have in common in part.
-    return mix(uint64(row_id) ^ (uint64(number + 2) * GOLDEN)) >> _HALF
+    return mix(uint64(row_id) ^ salt) >> _HALF
 
 
 @inlined
@@ -176,8 +220,16 @@ def _put(entries: Any, entry: Any) -> None:
 
 
 @inlined
-def _search(entries: Any, records: Any, number: int, row_id: int) -> Any:
-    tag = _tag(number, row_id)
+def _position_of(entries: Any, records: Any, salts: Any, slot: int) -> Any:
+    position = _home(entries, _tag(salts[records[slot].table], records[slot].id))
+    while _slot(entries[position]) != slot:
+        position = _next(entries, position)
+    return position
+
+
+@inlined
+def _search(entries: Any, records: Any, salts: Any, number: int, row_id: int) -> Any:
+    tag = _tag(salts[number], row_id)
     position = _find(entries, _home(entries, tag), tag)
     slot = _slot(entries[position])
     while slot >= 0 and (records[slot].id != row_id or records[slot].table != number):
@@ -186,13 +238,16 @@ def _search(entries: Any, records: Any, number: int, row_id: int) -> Any:
     return slot
 
 
-@compiled_for(_ENTRIES, _RECORDS, _INTEGERS, _INTEGERS, _INTEGERS, _PLACES)
-def _locate(entries: Any, records: Any, numbers: Numbers, counts: Numbers, ids: Ids, places: Places) -> int:
+@compiled_for(_ENTRIES, _RECORDS, _SALTS, _INTEGERS, _INTEGERS, _INTEGERS, _PLACES)
+def _locate(
+    entries: Any, records: Any, salts: Any, numbers: Numbers, counts: Numbers, ids: Ids, places: Places
+) -> int:
     # Three passes, so that each one's cache misses overlap. The tag waits in the column for the age.
     i = 0
     for table in range(len(counts)):
+        salt = salts[numbers[table]]
         for _ in range(counts[table]):
-            places[i, TABLE], places[i, AGE] = table, _tag(numbers[table], ids[i])
+            places[i, TABLE], places[i, AGE] = table, _tag(salt, ids[i])
             i += 1
     last = len(ids) - 1
     for i in range(len(ids)):
@@ -205,19 +260,26 @@ def _locate(entries: Any, records: Any, numbers: Numbers, counts: Numbers, ids: 
         _prefetch_record(records, places[min(i + _AHEAD, last), SLOT])
         slot, number = places[i, SLOT], numbers[places[i, TABLE]]
         if slot >= 0 and (records[slot].id != ids[i] or records[slot].table != number):
-            places[i, SLOT] = slot = _search(entries, records, number, ids[i])
+            places[i, SLOT] = slot = _search(entries, records, salts, number, ids[i])
         missing += slot < 0
     return missing
 
 
-@compiled_for(_ENTRIES, _RECORDS, _COUNTERS, _COUNTERS, _INTEGERS, _INTEGERS, _PLACES)
+@compiled_for(_ENTRIES, _RECORDS, _SALTS, _COUNTERS, _COUNTERS, _INTEGERS, _INTEGERS, _PLACES)
 def _insert(
-    entries: Any, records: Any, counters: Numbers, rows: Numbers, numbers: Numbers, ids: Ids, places: Places
+    entries: Any,
+    records: Any,
+    salts: Any,
+    counters: Numbers,
+    rows: Numbers,
+    numbers: Numbers,
+    ids: Ids,
+    places: Places,
 ) -> None:
     for i in range(len(ids)):
         ahead = min(i + _AHEAD, len(ids) - 1)
         if places[ahead, SLOT] < 0:
-            home = _home(entries, _tag(numbers[places[ahead, TABLE]], ids[ahead]))
+            home = _home(entries, _tag(salts[numbers[places[ahead, TABLE]]], ids[ahead]))
             prefetch(entries.ctypes.data + uint64(8) * home, 1)
         if places[i, SLOT] >= 0:
             continue
@@ -228,7 +290,7 @@ def _insert(
         else:
             counters[_FREE] = records[slot].id
         records[slot].id, records[slot].table, records[slot].step = ids[i], number, 0
-        _put(entries, _tag(number, ids[i]) << _HALF | uint64(slot + 1))
+        _put(entries, _tag(salts[number], ids[i]) << _HALF | uint64(slot + 1))
         places[i, SLOT] = slot
         counters[_STORED] += 1
         rows[number] += 1
@@ -249,23 +311,20 @@ def _written_after(records: Any, steps: Numbers, places: Places, later: NDArray[
         later[i] = places[i, SLOT] >= 0 and records[places[i, SLOT]].step > steps[places[i, TABLE]]
 
 
-@compiled_for(_ENTRIES, _RECORDS, _COUNTERS, _COUNTERS, _PLACES)
-def _remove(entries: Any, records: Any, counters: Numbers, rows: Numbers, places: Places) -> None:
+@compiled_for(_ENTRIES, _RECORDS, _SALTS, _COUNTERS, _COUNTERS, _PLACES)
+def _remove(entries: Any, records: Any, salts: Any, counters: Numbers, rows: Numbers, places: Places) -> None:
     mask = uint64(len(entries) - 1)
     last = len(places) - 1
     for i in range(len(places)):
         _prefetch_record(records, places[min(i + 2 * _AHEAD, last), SLOT])
         ahead = places[min(i + _AHEAD, last), SLOT]
         if ahead >= 0:
-            home = _home(entries, _tag(records[ahead].table, records[ahead].id))
+            home = _home(entries, _tag(salts[records[ahead].table], records[ahead].id))
             prefetch(entries.ctypes.data + uint64(8) * home, 1)
         slot = places[i, SLOT]
         if slot < 0:
             continue
-        record = records[slot]
-        hole = _home(entries, _tag(record.table, record.id))
-        while _slot(entries[hole]) != slot:
-            hole = _next(entries, hole)
+        record, hole = records[slot], _position_of(entries, records, salts, slot)
         # Close the hole with any later entry whose home is not beyond it, so that no tombstones build up.
         later = _next(entries, hole)
         while entries[later]:
@@ -286,12 +345,48 @@ def _rehash(entries: Any, larger: Any) -> None:
             _put(larger, entry)
 
 
-@compiled_for(_RECORDS, int64, int64, int64, _COUNTERS, _PLACES)
-def _scan(records: Any, number: int, slot: int, end: int, ids: Ids, places: Places) -> tuple[int, int]:
-    found = 0
-    while slot < end and found < len(ids):
-        if records[slot].table == number:
-            ids[found], places[found, SLOT] = records[slot].id, slot
+@compiled_for(_ENTRIES, _RECORDS, _SALTS, _COUNTERS, _INTEGERS, _INTEGERS)
+def _close_gaps(
+    entries: Any, records: Any, salts: Any, counters: Numbers, sources: Numbers, targets: Numbers
+) -> None:
+    for i in range(len(sources)):
+        position = _position_of(entries, records, salts, sources[i])
+        entries[position] = entries[position] & ~_LOW | uint64(targets[i] + 1)
+        records[targets[i]] = records[sources[i]]
+    counters[_USED], counters[_FREE] = counters[_STORED], _NONE
+
+
+@compiled_for(
+    _ENTRIES, _RECORDS, _SALTS, int64, int64, int64, numba.uint64, numba.uint64, _COUNTERS, _COUNTERS
+)
+def _scan(
+    entries: Any,
+    records: Any,
+    salts: Any,
+    number: int,
+    first: int,
+    count: int,
+    low: Any,
+    high: Any,
+    ids: Ids,
+    slots: Numbers,
+) -> int:
+    """Count the table's rows whose hashes are from `low` to `high`, and list as many as fit.
+
+    Their homes are the `count` positions from `first` on, so they lie there or before the next empty entry.
+    """
+    found, last = 0, len(entries) - 1
+    for i in range(len(entries)):
+        slot = _slot(entries[(first + i) & last])
+        if slot < 0 and i >= count:
+            break
+        _prefetch_record(records, _slot(entries[(first + i + _AHEAD) & last]))
+        if (
+            slot >= 0
+            and records[slot].table == number
+            and low <= mix(uint64(records[slot].id) ^ salts[number]) <= high
+        ):
+            if found < len(ids):
+                ids[found], slots[found] = records[slot].id, slot
             found += 1
-        slot += 1
-    return found, slot
+    return found

@@ -33,10 +33,11 @@ _NO_COLUMN = np.empty(0, np.int64)
 
 
 class Surroundings(NamedTuple):
-    """What a table's policies need of its store. `steps` and `rows` are by table number."""
+    """What a family and its policies need of the store. `steps`, `rows` and `salts` are by table number."""
 
     steps: Numbers
     rows: Numbers
+    salts: NDArray[np.uint64]
     clock: Clock
     budget: Budget
     shard: int
@@ -68,24 +69,37 @@ class Retention:
         self.columns = {name: HostRows((), np.dtype(np.int64)) for name in names if name}
         self._assigns = 0  # the number of the last one: they are no steps, so steps cannot order them
         self.counters: dict[int, Counters] = {}  # by table number, from the first push on
+        self._spare: Counters | None = None
         self._swept = 0
 
     # Admission
 
-    def make_counters(self, number: int, *, promised: bool = False) -> Counters:
-        """Raises `Full`, unless they are `promised`: saved counters come back whatever the budget."""
-        assert self.admit
+    def make_counters(self, number: int) -> Counters:
+        """Raises `Full`."""
         if number not in self.counters:
-            try:
-                counters = Counters(self._around.share(self.admit.counters))
-            except MemoryError:
-                raise Full("the shard is full: the host has no memory for admission's counters") from None
-            if promised:
-                self._around.budget.used += counters.size
-            else:
-                self._around.budget.claim(counters.size)
-            self.counters[number] = counters
+            self.counters[number] = self._spare or self._new_counters()
+            self._spare = None
         return self.counters[number]
+
+    def reserve_counters(self) -> None:
+        """Have counters ready for the next table that needs some. Raises `Full`."""
+        if self.admit and not self._spare:
+            self._spare = self._new_counters()
+
+    def release_counters(self) -> None:
+        """Undo `reserve_counters`, unless a table has taken them."""
+        if self._spare:
+            self._around.budget.claim(-self._spare.size)
+            self._spare = None
+
+    def _new_counters(self) -> Counters:
+        assert self.admit
+        try:
+            counters = Counters(self._around.share(self.admit.counters))
+        except MemoryError:
+            raise Full("the shard is full: the host has no memory for admission's counters") from None
+        self._around.budget.claim(counters.size)
+        return counters
 
     def forget(self, number: int) -> None:
         if counters := self.counters.pop(number, None):
@@ -134,7 +148,12 @@ class Retention:
         self._assigns += 1
 
     def loaded(self, columns: Mapping[str, Any]) -> None:
-        """Number later assigns after those of these saved rows."""
+        """Number later assigns after those of these saved rows, and let no row be from the future.
+
+        Only format 1, whose clock gave the time of day, has such rows.
+        """
+        if "time" in self.columns:
+            self._around.clock.reach(int(columns["time"].max(initial=0)))
         if "assign" in self.columns:
             self._assigns = int(columns["assign"].max(initial=self._assigns))
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,12 @@ from numba import carray
 
 from embedshard.arrays import Ids, Values, address_of
 from embedshard.compiled import compiled, pointer
-from embedshard.errors import Error, Full, InvalidArgument
+from embedshard.errors import Error, Full, InvalidArgument, NotFound, Replaced
 from embedshard.limits import LARGEST_VALUE
 from embedshard_server.store.blocks import Block, check_ids, check_values, split
 from embedshard_server.store.index import Numbers
 from embedshard_server.store.plan import Plan
+from embedshard_server.store.stale import stale_tables, without_tables
 from embedshard_server.store.store import Store
 from embedshard_server.store.write import Kind, Write
 
@@ -29,7 +31,7 @@ class Share:
 
     def __init__(self, store: Store) -> None:
         self.refusal: Error | None = None
-        self.blocks: list[tuple[Plan, Block]] = []
+        self.blocks: list[Block] = []
         self._store = store
 
     def refuse(self, error: Error) -> None:
@@ -38,16 +40,27 @@ class Share:
 
     def add(self, block: Block) -> None:
         try:
-            plan = self._store.plan(block.tables)
-            for part in split(plan, block, with_values=True):
-                check_ids(part, self._store.owners, self._store.shard, ascending=True)
-                check_values(part, gradient=True)
+            self._check(block)
         except Error as error:
             self.refuse(error)
             return
         if self.refusal:  # keep only what counting the step needs
             block = block._replace(counts=bytes(len(block.counts)), data=b"")
-        self.blocks.append((plan, block))
+        self.blocks.append(block)
+
+    def _check(self, block: Block) -> None:
+        """The rows of tables that were dropped or replaced need no check, since `merged` leaves them out."""
+        store = self._store
+        try:
+            plan = store.plan(block.tables)
+        except (NotFound, Replaced):
+            with store.lock:
+                if rest := without_tables(store, block, stale_tables(store, block), with_values=True):
+                    self._check(rest)
+            return
+        for part in split(plan, block, with_values=True):
+            check_ids(part, store.owners, store.shard, ascending=True)
+            check_values(part, gradient=True)
 
 
 class _Held(NamedTuple):
@@ -63,15 +76,27 @@ def merged(store: Store, shares: Sequence[Share], *, mean: bool) -> Write:
     for rank, share in enumerate(shares):
         if share.refusal:
             write.refuse(type(share.refusal)(f"rank {rank}: {share.refusal}"))
-        for plan, block in share.blocks:
-            alike.setdefault((plan.width, plan.real), []).append(_Held(rank, plan, block))
     try:
+        for own in _current_blocks(store, shares, write.stale):
+            alike.setdefault((own.plan.width, own.plan.real), []).append(own)
         for held in alike.values():
             for block in _blocks(store, held, len(shares), len(shares) if mean else 1):
                 write.add(block)
     except Error as error:
         write.refuse(error)
     return write
+
+
+def _current_blocks(store: Store, shares: Sequence[Share], stale: dict[int, Error]) -> list[_Held]:
+    """A table that is stale for any rank is left out for all of them, and noted in `stale`."""
+    blocks = [(rank, block) for rank, share in enumerate(shares) for block in share.blocks]
+    with suppress(NotFound, Replaced):
+        return [_Held(rank, store.plan(block.tables), block) for rank, block in blocks]
+    with store.lock:
+        for _, block in blocks:
+            stale |= stale_tables(store, block)
+        rests = ((rank, without_tables(store, block, stale, with_values=True)) for rank, block in blocks)
+        return [_Held(rank, store.plan(rest.tables), rest) for rank, rest in rests if rest]
 
 
 def _blocks(store: Store, held: Sequence[_Held], size: int, divisor: int) -> Iterator[Block]:

@@ -2,8 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from embedshard.arrays import Ids, Values
 from embedshard.errors import InvalidArgument, NotFound, Replaced
-from embedshard.hashing import BUCKETS
+from embedshard.hashing import BUCKETS, GOLDEN
 from embedshard.limits import TABLES
 from embedshard.optimizers import CLIPPING, Optimizer
 from embedshard.policies import AfterSeconds
@@ -27,7 +26,8 @@ from embedshard_server.store.blocks import Block, Part, check_ids, split
 from embedshard_server.store.capture import Capture
 from embedshard_server.store.clock import Clock
 from embedshard_server.store.family import Family
-from embedshard_server.store.index import Numbers, Places
+from embedshard_server.store.index import Numbers, Places, places_of
+from embedshard_server.store.memory import Memory
 from embedshard_server.store.plan import Plan, Table
 from embedshard_server.store.recent import Recent
 from embedshard_server.store.retention import Surroundings
@@ -51,6 +51,7 @@ class Entry(NamedTuple):
     spec: TableSpec
     first_optimizer: Optimizer | None
     adopts: int | None = None  # the table whose rows this epoch begins with, which it replaces
+    salt: int = 0  # of the index's hash
 
 
 class Store:
@@ -70,6 +71,8 @@ class Store:
         self.tables: dict[int, Table] = {}
         self.steps = np.zeros(TABLES, np.int64)  # by number, like `rows`
         self.rows = np.zeros(TABLES, np.int64)  # that have a slot; see `counts`
+        self.writes = np.zeros(TABLES, np.int64)  # of any kind, in the table's present epoch
+        self._salts = np.zeros(TABLES, np.uint64)
         self.usage = Usage()
         self.clock = Clock()
         self.era = secrets.randbits(62)  # moves on with each assign and delete
@@ -79,12 +82,14 @@ class Store:
         self.recent = Recent()
         self._dropped: dict[int, str] = {}  # the names of the latest, for errors
         self._rules = rules
-        self._families: dict[Hashable, Family] = {}
+        self._families: dict[object, Family] = {}
+        budgets = device.budget, host_budget
+        self.memory = Memory(budgets, self._families, self.rows, self.captures, self._sweep)
         self._around = Surroundings(
-            self.steps, self.rows, self.clock, host_budget, shard, int(owners.max()) + 1
+            self.steps, self.rows, self._salts, self.clock, host_budget, shard, int(owners.max()) + 1
         )
         self._plans: dict[bytes, Plan] = {}
-        self._timed = False
+        self.shortest_life: float | None = None  # in seconds, among the tables that expire by the clock
 
     # The catalog. One thread at a time changes it.
 
@@ -112,7 +117,10 @@ class Store:
         return self._families[key]
 
     def install(self, entries: Iterable[Entry]) -> None:
-        """Make these the tables. The rows of all others, and of earlier epochs, are freed."""
+        """Make these the tables. The rows of all others, and of earlier epochs, are freed.
+
+        A family stays for as long as it has a table or a promise.
+        """
         wanted = {entry.id: entry for entry in entries}
         changed = [(entry, self.prepare(entry)) for entry in self.changes(wanted.values())]
         self._check_heirs(changed, wanted)
@@ -126,18 +134,27 @@ class Store:
                     if entry.adopts in before:
                         numbers[entry.id] = before[entry.adopts].number
                 tables[entry.id] = Table(entry.id, entry.epoch, entry.spec, -1, family)
-            kept, families = set(numbers.values()), {table.family for table in tables.values()}
+            kept = set(numbers.values())
+            families = {table.family for table in tables.values()} | self.memory.promises.keys()
             for table in before.values():
                 if table.number not in kept:
                     self._free(table, clear=table.family in families)
             for key in [key for key, family in self._families.items() if family not in families]:
                 self._families.pop(key).release()
+            self.memory.shrink(
+                {table.family for table in before.values() if table.number not in kept} & families
+            )
             free = (number for number in range(TABLES) if number not in kept)
             for entry, _ in changed:
                 number = numbers[entry.id] if entry.id in numbers else next(free)
                 tables[entry.id] = replace(tables[entry.id], number=number)
+                if entry.id not in numbers:
+                    self._salts[number] = entry.salt or (entry.adopts or entry.id) * int(GOLDEN) % 2**64
             self.tables, self._plans, self.recent = tables, {}, Recent()
-            self._timed = any(isinstance(table.spec.expire, AfterSeconds) for table in tables.values())
+            policies = (table.spec.expire for table in tables.values())
+            self.shortest_life = min(
+                (p.seconds for p in policies if isinstance(p, AfterSeconds)), default=None
+            )
 
     def _check_heirs(self, changed: Iterable[tuple[Entry, Family]], wanted: Mapping[int, Entry]) -> None:
         """Rows that stay must keep their family, and have one table."""
@@ -169,7 +186,9 @@ class Store:
             table.family.retention.forget(table.number)
         if clear:
             table.family.index.clear(table.number)
-        self.rows[table.number] = self.steps[table.number] = 0
+        if promise := self.memory.promises.get(table.family):
+            promise.replaced.discard(table.number)
+        self.rows[table.number] = self.steps[table.number] = self.writes[table.number] = 0
         self.usage.clear(table.number)
         self._dropped[table.id] = table.spec.name
         if len(self._dropped) > TABLES:
@@ -203,14 +222,6 @@ class Store:
                 self._plans[references] = plan
         return plan
 
-    @contextmanager
-    def overdraft(self) -> Iterator[None]:
-        """Relax the budgets, for rows that were admitted earlier. Hold `lock`."""
-        with ExitStack() as stack:
-            for budget in {self.device.budget, self.host_budget}:
-                stack.enter_context(budget.overdraft())
-            yield
-
     def capture(self, since: Mapping[int, int]) -> Capture:
         """Begin to save these tables, by id, as they are now; each from a cut on, or from 0.
 
@@ -219,24 +230,38 @@ class Store:
         self.cut += 1
         tables = {self.table(table_id): cut for table_id, cut in since.items()}
         rows = {table.id: self._count(table) for table in tables}
-        return Capture(self.lock, self.captures, self.cut, self.clock.latest, tables, self.steps, rows)
+        return Capture(
+            self.lock, self.captures, self.cut, self.clock.latest, tables, self.steps, self.writes, rows
+        )
 
     # Expiry and eviction. Hold `lock`.
 
     def tick(self) -> None:
         """Bring the clock up to date, if any table expires by it."""
-        if self._timed:
+        if self.shortest_life:
             self.clock.tick()
 
     def discard(self, family: Family, slots: Numbers) -> None:
         """Delete the rows in these slots."""
         for start in range(0, len(slots), family.block_rows):
-            stretch = slots[start : start + family.block_rows]
-            places = np.zeros((len(stretch), 3), np.int32)
-            places[:, loops.SLOT] = stretch
+            places = places_of(slots[start : start + family.block_rows])
             for capture in self.captures:
                 capture.preserve(family, places)
             family.index.remove(places)
+
+    def sweep(self, family: Family, number: int, among: range | None = None) -> None:
+        """Free the slots of a table's expired rows, among these slots or all. No reader can tell."""
+        if family.retention:
+            self.discard_expired(family, number, family.retention.expired(number, among))
+
+    def discard_expired(self, family: Family, number: int, slots: Numbers) -> None:
+        if len(slots):
+            self.discard(family, slots)
+            self.usage.expired[number] += len(slots)
+
+    def _sweep(self) -> None:
+        for table in self.tables.values():
+            self.sweep(table.family, table.number)
 
     def evict(self, family: Family, number: int) -> None:
         """Bring a table under its cap, if it is over it. Expired rows that still have a slot count as rows."""

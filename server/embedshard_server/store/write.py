@@ -3,15 +3,17 @@
 from enum import IntEnum
 
 import numpy as np
+from numba import boolean
 
 from embedshard.compiled import array_type, compiled_for
-from embedshard.errors import Error, Full
+from embedshard.errors import Error, Full, NotFound, Replaced
 from embedshard_server.kernels.loops import SLOT
 from embedshard_server.store.blocks import Block, Part, check_ids, check_values, order_error, split
-from embedshard_server.store.family import Family, reserve
+from embedshard_server.store.family import Family
 from embedshard_server.store.governed import GovernedWrite
 from embedshard_server.store.index import Numbers, Places
 from embedshard_server.store.plan import Plan
+from embedshard_server.store.stale import stale_tables, without_tables
 from embedshard_server.store.store import Store
 from embedshard_server.store.usage import add_counts
 
@@ -26,18 +28,32 @@ class Write:
     """Call `add` for each block; then, holding the store's lock throughout, `prepare` and `apply`.
 
     Nothing raises for a client's mistake: `refusal` holds it, and `apply` then changes no row. After `prepare`
-    the outcome is decided, which is the moment at which a log can record it.
+    the outcome is decided, which is the moment at which a log can record it. Tables that were dropped or replaced
+    are no such mistake: they are left out, and `stale` says why.
     """
 
     def __init__(self, store: Store, kind: Kind) -> None:
         self.kind = kind
         self.refusal: Error | None = None
+        self.stale: dict[int, Error] = {}  # by table id
         self.size = 0  # of its blocks' data
         self._store = store
         self._received: list[Block] = []
         self._blocks: list[tuple[bytes, Plan, list[Part]]] = []
         self._located: list[tuple[Part, Places, int]] = []
         self._governed: dict[int, GovernedWrite] = {}  # for tables with a policy, by number
+
+    @property
+    def error(self) -> Error | None:
+        """What the writer must be told."""
+        if self.refusal or not self.stale:
+            return self.refusal
+        first = next(iter(self.stale.values()))
+        return (
+            type(first)(f"{first}. Its other tables have taken it, so do not repeat it")
+            if self._blocks
+            else first
+        )
 
     def refuse(self, error: Error) -> None:
         """The first reason stands, except that an invalid push is never a step, however full the shard is."""
@@ -64,7 +80,15 @@ class Write:
             return
         store = self._store
         try:
-            plan = self._plan(block.tables)
+            try:
+                plan = self._plan(block.tables)
+            except (NotFound, Replaced):
+                with store.lock:
+                    self.stale |= stale_tables(store, block)
+                    rest = without_tables(store, block, self.stale, with_values=self.kind != Kind.DELETE)
+                    if rest:
+                        self.add(rest)
+                return
             parts = split(plan, block, with_values=self.kind != Kind.DELETE)
             self._blocks.append((block.tables, plan, parts))
             if not self.refusal:
@@ -91,28 +115,41 @@ class Write:
         if self.refusal and not isinstance(self.refusal, Full):
             return
         try:
-            for references, plan, parts in self._blocks:
-                if (current := self._plan(references)) is not plan:  # the catalog has changed meanwhile
-                    for part, section in zip(parts, current.sections, strict=True):
-                        part.section = section
+            self._follow_catalog()
             if len(self._blocks) > 1:
                 self._check_order()
             if not self.refusal:
-                self._locate()
+                self._store.tick()  # once, so that the whole write has the time that is logged
+                self._store.memory.insist(self._locate)
         except Error as error:
             self.refuse(error)
 
     def apply(self) -> None:
-        if self._is_step() and self._blocks:
+        store, step = self._store, self._is_step()
+        if self._blocks and (step or not self.refusal):
             numbers = [part.section.numbers for _, _, parts in self._blocks for part in parts]
             # A table that several blocks name still steps once.
-            _count_step(
-                self._store.steps, numbers[0] if len(numbers) == 1 else np.unique(np.concatenate(numbers))
-            )
+            named = numbers[0] if len(numbers) == 1 else np.unique(np.concatenate(numbers))
+            _count_write(store.steps, store.writes, named, step)
         if not self.refusal:
             self._change_rows()
         for governed in self._governed.values():
             governed.finish()
+        if self.kind == Kind.DELETE:
+            store.memory.shrink({part.section.family for part, _, _ in self._located})
+
+    def _follow_catalog(self) -> None:
+        """It may have changed since the blocks were added."""
+        try:
+            for references, plan, parts in self._blocks:
+                if (current := self._plan(references)) is not plan:
+                    for part, section in zip(parts, current.sections, strict=True):
+                        part.section = section
+        except (NotFound, Replaced):
+            blocks = self.effective_blocks()
+            self._received, self._blocks, self.size = [], [], 0
+            for block in blocks:
+                self.add(block)
 
     def _change_rows(self) -> None:
         self._store.era += self.kind != Kind.PUSH
@@ -166,7 +203,7 @@ class Write:
 
     def _locate(self) -> None:
         new_rows: dict[Family, int] = {}
-        self._store.tick()  # once, so that the whole write has the time that is logged
+        self._located, self._governed = [], {}
         for _, _, parts in self._blocks:
             for part in parts:
                 section = part.section
@@ -180,13 +217,7 @@ class Write:
                     if absent and self.kind != Kind.DELETE:
                         new_rows[section.family] = new_rows.get(section.family, 0) + absent
         if new_rows:
-            try:
-                reserve(new_rows)
-            except Full:
-                if not sum(governed.sweep() for governed in self._governed.values()):
-                    raise
-                self._located, self._governed = [], {}
-                self._locate()
+            self._store.memory.reserve(new_rows)
 
     def _write_rows(self, part: Part, places: Places, absent: int) -> None:
         section, family = part.section, part.section.family
@@ -212,7 +243,11 @@ class Write:
             family.renorm(places, section.limits)
 
 
-@compiled_for(array_type(np.int64, writable=True), array_type(np.int64))
-def _count_step(steps: Numbers, numbers: Numbers) -> None:
+_TOTALS = array_type(np.int64, writable=True)
+
+
+@compiled_for(_TOTALS, _TOTALS, array_type(np.int64), boolean)
+def _count_write(steps: Numbers, writes: Numbers, numbers: Numbers, is_step: bool) -> None:
     for number in numbers:
-        steps[number] += 1
+        steps[number] += is_step
+        writes[number] += 1

@@ -1,0 +1,60 @@
+"""A shard's small periodic tasks, on one thread."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from embedshard.errors import Conflict, Error
+from embedshard.threads import Threads
+from embedshard.wire import embedshard_pb2 as pb
+from embedshard_server.durability import history
+from embedshard_server.durability.log import Log
+from embedshard_server.durability.state import ShardState
+from embedshard_server.failures import contained
+from embedshard_server.rpc.roster import Roster
+
+_FIRST_INTERVAL, _INTERVAL = (
+    0.05,
+    2.0,
+)  # short at first, so that shards that start together soon see each other's runs
+
+
+class Upkeep:
+    """Creating it begins a run in the shard's history. `fail` ends the shard if its folder proves to be outdated."""
+
+    def __init__(
+        self, state: ShardState, roster: Roster, threads: Threads, fail: Callable[[Error], None]
+    ) -> None:
+        self._state, self._roster, self._threads, self._fail = state, roster, threads, fail
+        self._recording = threading.Lock()
+        self._stopping = threading.Event()
+        if state.folder:
+            history.begin_run(state.folder)
+        threading.Thread(target=self._run, name="upkeep", daemon=True).start()
+
+    def stop(self) -> None:
+        """Close the log, with the clock and the history up to date."""
+        self._stopping.set()
+        self._state.journal.log_clock(at_once=True)
+        self._state.journal.log.close()
+        self._record(self._roster.histories(ask=False))
+
+    def _run(self) -> None:
+        interval, journal = _FIRST_INTERVAL, self._state.journal
+        while not self._stopping.wait(interval):
+            interval = min(2 * interval, _INTERVAL)
+            with suppress(Error), contained("upkeep"):
+                self._threads.grow()  # for calls that came while the system had no thread to give
+                journal.log_clock()
+                if journal.log.is_full:  # find out whether it still is
+                    journal.log.make_room(0)
+                try:
+                    self._record(self._roster.histories(ask=True))
+                except Conflict as error:
+                    self._fail(error)
+
+    def _record(self, others: Mapping[int, pb.History]) -> None:
+        folder, log = self._state.folder, self._state.journal.log
+        if folder and isinstance(log, Log) and self._roster.identity.shards > 1:
+            with self._recording:
+                history.record(folder, log.position, others)

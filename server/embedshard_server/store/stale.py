@@ -1,0 +1,35 @@
+"""Take the tables that were dropped or replaced out of a write.
+
+Shards learn of a new catalog at different moments. If a shard refused a whole write for one stale table, the write's
+other tables would get it only on the shards that had not learnt yet. So every shard applies it to those tables.
+"""
+
+from collections.abc import Container
+
+import numpy as np
+
+from embedshard.errors import Error, NotFound, Replaced
+from embedshard_server.store.blocks import Block, only_tables
+from embedshard_server.store.store import Store
+
+
+def stale_tables(store: Store, block: Block) -> dict[int, Error]:
+    """By table id, why the block cannot be written to it."""
+    errors: dict[int, Error] = {}
+    for table_id, epoch in np.frombuffer(block.tables, np.int64).reshape(-1, 2).tolist():
+        try:
+            store.table(table_id, epoch)
+        except (NotFound, Replaced) as error:
+            errors[table_id] = error.with_traceback(None)
+    return errors
+
+
+def without_tables(
+    store: Store, block: Block, table_ids: Container[int], *, with_values: bool
+) -> Block | None:
+    """The rest of the block, if it has other tables. They must not be stale, so hold the store's lock."""
+    references = np.frombuffer(block.tables, np.int64).reshape(-1, 2)
+    kept = np.array([table_id not in table_ids for table_id in references[:, 0].tolist()])
+    if kept.all() or not kept.any():
+        return block if kept.all() else None
+    return only_tables(block, kept, store.plan(references[kept].tobytes()).row_bytes if with_values else 0)

@@ -1,0 +1,78 @@
+"""One shard's folder is replaced by a copy from an earlier time."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import embedshard as es
+from embedshard.wire import embedshard_pb2 as pb
+from embedshard_server.durability.history import is_outdated
+from embedshard_server.durability.reshard import reshard
+from tests.durability.folders import files_in, lay_out
+
+IDS = np.arange(100)
+
+
+@pytest.fixture(scope="module")
+def backups(tmp_path_factory):
+    """A data folder after one run, and the same after another."""
+    folder = tmp_path_factory.mktemp("backups")
+    lay_out(folder / "later", 2)
+    for value in (1, 2):
+        if value == 2:
+            shutil.copytree(folder / "later", folder / "earlier")
+        with (
+            es.local(devices="cpu", data_dir=folder / "later") as server,
+            es.connect(server.address) as client,
+        ):
+            client.create_table("t", 1).assign(IDS, np.full(len(IDS), value))
+    return folder
+
+
+def mix(backups, target, outdated):
+    shutil.copytree(backups / "later", target)
+    (path,) = target.glob(f"*/shard-{outdated}")
+    shutil.rmtree(path)
+    shutil.copytree(backups / "earlier" / path.relative_to(target), path)
+    return path
+
+
+@pytest.mark.parametrize("outdated", [0, 1])
+def test_the_start_is_refused_with_the_shards_name(backups, tmp_path, outdated):
+    path = mix(backups, tmp_path / "data", outdated)
+    before = files_in(path)
+    with pytest.raises(es.Conflict, match=f"folder of shard {outdated} is from an earlier time"):
+        es.local(devices="cpu", data_dir=tmp_path / "data")
+    assert files_in(path) == before
+
+
+def test_resharding_is_refused(backups, tmp_path):
+    mix(backups, tmp_path / "data", 1)
+    with pytest.raises(es.Conflict, match="folder of shard 1 is from an earlier time"):
+        reshard(tmp_path / "data", 3)
+
+
+def test_a_whole_backup_is_served(backups, tmp_path):
+    shutil.copytree(backups / "earlier", tmp_path / "data")
+    with es.local(devices="cpu", data_dir=tmp_path / "data") as server, es.connect(server.address) as client:
+        assert (client.table("t").lookup(IDS) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("seen", "outdated"),
+    [
+        ((5, 50, 100), False),
+        ((6, 60, 150), False),
+        ((2, 20, 0), False),  # before the runs that are kept
+        ((6, 60, 201), True),  # the copy was made while the shard ran
+        ((6, 61, 150), True),  # the copy has been started too
+        ((7, 70, 0), True),
+    ],
+)
+def test_a_folder_is_outdated_if_another_has_seen_more(seen, outdated):
+    def run(number, run_id, position):
+        return pb.Run(number=number, id=run_id, position=position)
+
+    own = pb.History(runs=[run(5, 50, 100), run(6, 60, 200)])
+    assert is_outdated(1, own, pb.History(seen={1: run(*seen)})) == outdated
