@@ -47,7 +47,7 @@ def test_checkpoints_are_listed_by_age_deleted_and_pruned(client, users, folder)
     client.delete_checkpoint("a")
     assert client.prune_checkpoints(1) == ["z", "größe=1"]
     assert client.checkpoints() == saved[-1:]
-    assert sorted(path.name for path in folder.iterdir()) == ["m", "z"]
+    assert sorted(path.name for path in folder.iterdir()) == [".lock", "m", "z"]
     assert files_under(folder / "z") == [folder / "z" / "notes.txt"]
     for call in (client.delete_checkpoint, client.restore):
         with pytest.raises(es.NotFound, match=r"no checkpoint 'a': .* there are: m$"):
@@ -142,7 +142,7 @@ def test_files_of_a_save_that_a_crash_cut_short_are_swept_and_no_others(
 
     saves.Saves(Storage(tmp_path), checkpoints).sweep()
     assert {path.name for path in set(files_under(folder)) ^ set(kept)} == {"extra-000000.bin"}
-    monkeypatch.setattr(saves, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(saves, "RETRY_SECONDS", 0)
     saves.Saves(Storage(tmp_path), checkpoints).sweep()
     assert files_under(folder) == kept and not (folder / "cut").exists()
 

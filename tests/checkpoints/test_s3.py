@@ -9,6 +9,7 @@ from tests.checkpoints.training import IDS, everything, train
 from tests.contents import state
 
 s3fs = pytest.importorskip("s3fs")
+moto_backends = pytest.importorskip("moto.backends")
 moto_server = pytest.importorskip("moto.server")
 
 
@@ -34,6 +35,7 @@ def s3(monkeypatch):
     yield s3fs.S3FileSystem(endpoint_url=os.environ["AWS_ENDPOINT_URL"], use_listings_cache=False)
     s3fs.S3FileSystem.clear_instance_cache()
     server.stop()
+    moto_backends.get_backend("s3").reset()  # its buckets belong to the process
 
 
 def test_checkpoints_are_saved_read_restored_and_deleted_in_a_bucket(s3, start):

@@ -148,7 +148,11 @@ class Place:
     def manifest(self, name: str) -> stored.Manifest:
         """Its name is its folder's, which may have been renamed."""
         self.require(name)
-        manifest = self.document(stored.Manifest, name, MANIFEST)
+        try:
+            manifest = self.document(stored.Manifest, name, MANIFEST)
+        except StorageError:
+            self.require(name)  # one that another server has just deleted is not damaged
+            raise
         manifest.name = name
         if not is_sound_manifest(manifest):
             raise StorageError(f"{self.shown(name, MANIFEST)} is not a checkpoint's manifest; {self.advice}")

@@ -10,13 +10,12 @@ from contextlib import suppress
 
 from embedshard.errors import Error, StorageError
 from embedshard.wire import storage_pb2 as stored
-from embedshard_server.durability.checkpoint_folder import CheckpointFolder
+from embedshard_server.durability.checkpoint_folder import RETRY_SECONDS, CheckpointFolder
 from embedshard_server.durability.storage import Storage
 
 _SAVES = "saves.json"
 _REMEMBERED = 100
 _LONGEST_CHAIN = 100  # of checkpoints that build on each other; the next one is full
-_RETRY_SECONDS = 3600  # for which a client may still try a save again, with the extra bytes that it has sent
 
 log = logging.getLogger("embedshard")
 
@@ -27,6 +26,8 @@ class Saves:
     def __init__(self, home: Storage | None, checkpoints: CheckpointFolder) -> None:
         self._home, self._checkpoints = home, checkpoints
         self._saves: list[stored.Save] = []
+        self._loaded = time.monotonic()
+        self._started: dict[str, float] = {}  # of the saves that began since then
         try:
             if home and home.exists(_SAVES):
                 self._saves = list(home.document(stored.Saves, _SAVES).saves)
@@ -36,19 +37,31 @@ class Saves:
             )
 
     def note(self, manifest: stored.Manifest, *, finished: bool) -> None:
-        save = stored.Save(name=manifest.name, id=manifest.id, started=int(time.time()), finished=finished)
-        self._saves = [*(other for other in self._saves if other.id != save.id), save][-_REMEMBERED:]
+        save = stored.Save(name=manifest.name, id=manifest.id, finished=finished)
+        self._saves = [*(other for other in self._saves if other.id != save.id), save]
+        self._started[save.id] = time.monotonic()
+        for oldest in self._saves[:-_REMEMBERED]:
+            self._forget(oldest)
         if self._home:
             with suppress(Error):
                 self._home.publish(stored.Saves(saves=self._saves), _SAVES)
 
     def sweep(self) -> None:
-        """Delete the files of saves that were cut short. None may be running."""
+        """Delete the files of saves that were cut short. None may be running.
+
+        Their extra bytes stay until the shard has run for an hour, which the time of day cannot be trusted to tell.
+        """
         for save in [save for save in self._saves if not save.finished]:
-            recent = time.time() - save.started < _RETRY_SECONDS
-            self._checkpoints.abandon(save.name, save.id, keep_extra=recent)
-            if not recent:
-                self._saves.remove(save)
+            if time.monotonic() - self._started.get(save.id, self._loaded) < RETRY_SECONDS:
+                self._checkpoints.abandon(save.name, save.id, keep_extra=True)
+            else:
+                self._forget(save)
+
+    def _forget(self, save: stored.Save) -> None:
+        if not save.finished:
+            self._checkpoints.abandon(save.name, save.id, keep_extra=False)
+        self._saves.remove(save)
+        self._started.pop(save.id, None)
 
     def choose_base(self, manifest: stored.Manifest) -> stored.Manifest | None:
         """Build on the newest checkpoint that has some of these tables in their present epochs, if it is whole."""

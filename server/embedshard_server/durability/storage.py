@@ -12,9 +12,12 @@ from xxhash import xxh3_64_hexdigest
 
 from embedshard.checkpoints.documents import encode_document
 from embedshard.checkpoints.place import Fetch, Place
+from embedshard.errors import StorageError
 from embedshard.wire import storage_pb2 as stored
 from embedshard_server.durability import disk
 from embedshard_server.durability.buffers import Buffers
+
+_FOLDER_ATTEMPTS = 5
 
 
 class Storage(Place):
@@ -27,8 +30,7 @@ class Storage(Place):
         with self.trying("write", folder, path):
             if self.local:
                 target = Path(self.path(folder, path))
-                disk.make_folder(target.parent)
-                disk.write_file(target, data)
+                _write_with_folders(target, data)
             else:
                 self.fs.pipe_file(self.path(folder, path), bytes(data))
         return file
@@ -59,6 +61,17 @@ class Storage(Place):
             else:  # not `rm`, which takes patterns
                 for file in self.fs.find(path):
                     self.fs.rm_file(file)
+
+
+def _write_with_folders(target: Path, data: bytes | memoryview) -> None:
+    """Another server's deletion removes empty folders, and may take one that was only just made for this file."""
+    for remaining in reversed(range(_FOLDER_ATTEMPTS)):
+        try:
+            disk.make_folder(target.parent)
+            return disk.write_file(target, data)
+        except StorageError as error:
+            if not remaining or not isinstance(error.__context__, FileNotFoundError):
+                raise
 
 
 def _read_direct(buffers: Buffers, path: str, size: int) -> memoryview:
