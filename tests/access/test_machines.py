@@ -16,7 +16,7 @@ from embedshard_server.rpc.shard import Shard
 from embedshard_server.security import Security
 from embedshard_server.supervisor import Supervisor
 from tests.cli.processes import ROOT
-from tests.proxy import Proxy
+from tests.proxy import Proxy, eventually
 from tests.raw import SERVICE, RawShard, RawStream, block, failure
 
 FULL, READER = "full", "reader"
@@ -137,11 +137,33 @@ def test_a_wiped_machine_is_refused_and_the_right_one_comes_back(pair):
         assert is_intact(client)
         with pytest.raises(es.StorageError, match="--checkpoint-dir that all of them reach"):
             client.checkpoint("split")
-    assert [path.name for path in (pair.folder / "saved").iterdir()] == ["shared"]
+    assert {path.name for path in (pair.folder / "saved").iterdir()} == {".lock", "shared"}
     assert not (pair.folder / "elsewhere").exists()
     assert es.open_checkpoint(pair.folder / "saved" / "shared").table("t").lookup(
         IDS
     ).ravel().tolist() == list(IDS)
+
+
+@pytest.mark.parametrize("first", ["the others", "the old copy"])
+def test_a_machine_with_an_old_copy_of_its_folder_stops(pair, first):
+    pair.stop(1)
+    shutil.copytree(pair.folder / "data-1", pair.folder / f"old before {first}")
+    pair.start(1)
+    with RawShard(pair.peers[0], FULL) as witness, RawShard(pair.peers[1], FULL) as shard:
+        run = shard.GetIdentity().history.runs[-1].id
+        eventually(lambda: witness.GetIdentity().history.seen[1].id == run)
+    pair.stop(1)
+    with pytest.raises(es.Conflict, match="folder of shard 1 is from an earlier time than that of shard 0"):
+        if first == "the old copy":
+            pair.stop(0)
+        pair.start(1, data=f"old before {first}")
+        pair.start(0)
+        pair.running[1].watch()
+    if first == "the old copy":
+        pair.stop(1)
+    pair.start(1)
+    with pair.connect() as client:
+        assert is_intact(client)
 
 
 def test_a_shard_tells_the_others_which_optimizers_it_adds():

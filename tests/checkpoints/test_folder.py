@@ -32,7 +32,7 @@ def test_existing_checkpoint_is_overwritten_only_when_asked(client, users, folde
     client.checkpoint("latest", extra=b"third", overwrite=True)
     train(client, [1])
     assert (client.restore("latest"), everything(client)) == (b"third", saved)
-    assert set(before) & set(files_under(folder)) == {folder / "latest" / "manifest.json"}
+    assert set(before) & set(files_under(folder)) == {folder / ".lock", folder / "latest" / "manifest.json"}
 
 
 def test_checkpoints_are_listed_by_age_deleted_and_pruned(client, users, folder):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import embedshard as es
+from embedshard.wire.jobs import Job
 from tests.durability.folders import lay_out
 from tests.proxy import eventually
 from tests.raw import RawShard, RawStream, block, code_name
@@ -103,6 +104,21 @@ def test_a_save_that_timed_out_never_happens(server, client):
         hasty.checkpoint("late")
     client.checkpoint("after", overwrite=True)
     assert "late" not in [each.name for each in client.checkpoints()]
+
+
+def test_an_interrupted_restore_is_cancelled_and_says_so(server, client, embedshard, monkeypatch):
+    poll = Job.poll
+
+    def start_and_interrupt(job):
+        poll(job)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "poll", start_and_interrupt)
+        status, _, errors = embedshard("restore", "large", "--address", server.address)
+    assert (status, errors) == (130, "embedshard: interrupted; the restore was cancelled\n")
+    client.checkpoint("after", overwrite=True)
+    assert client.tables() == []
 
 
 def test_a_job_whose_caller_has_fallen_silent_never_happens(server, client):

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-import embedshard as es
 from tests.cli.processes import python
 
 WHILE_LOADING = """
@@ -39,15 +38,6 @@ def test_version(embedshard):
 def test_a_missing_file_is_named_in_plain_words(refusal):
     assert "cannot use 'nope': No such file" in refusal("checkpoint", "c", "--extra", "nope")
     assert "nope is not a data folder" in refusal("reshard", "--shards", 2, "--data-dir", "nope")
-
-
-def test_an_interrupted_restore_says_that_it_may_still_happen(server, embedshard, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(es.Client, "restore", interrupt)
-    status, _, errors = embedshard("restore", "c", "--address", server.address)
-    assert (status, errors) == (130, "embedshard: interrupted, but the server may still finish restoring\n")
 
 
 def test_grpc_is_told_to_keep_quiet_before_it_loads(monkeypatch):

@@ -87,23 +87,21 @@ def test_a_new_stream_ends_the_old_one_and_drops_its_half_of_a_write(shard, stre
     assert (table.lookup(ids) == -1).all() and table.step == 1
 
 
-@pytest.mark.parametrize("ending", ["abort", "nan", "repeated ids", "dropped table"])
-def test_a_write_of_several_pieces_is_refused_whole(
-    client, shard, stream, new_table, table, push, ids, ending
-):
+@pytest.mark.parametrize("ending", ["abort", "nan", "repeated ids", "unknown table"])
+def test_a_write_of_several_pieces_is_refused_whole(shard, stream, new_table, table, push, ids, ending):
     other = new_table()
     first = block(shard.table(other.name), ids, ONES)
-    last = {"nan": block(shard.table(table.name), ids, ONES * np.nan), "repeated ids": first}.get(
-        ending, push
-    )
+    last = {
+        "nan": block(shard.table(table.name), ids, ONES * np.nan),
+        "repeated ids": first,
+        "unknown table": block(pb.Table(id=2**40, epoch=1), ids, ONES),
+    }.get(ending, push)
     stream.write(1, first, end=MORE, declared_bytes=2 * push[0].size)
     stream.read(block(shard.table(table.name), ids))
-    if ending == "dropped table":
-        client.drop_table(other.name)
     reply = stream.write(1, last, end=ABORT if ending == "abort" else pb.Write.COMMIT)
     assert (reply.acknowledged, len(reply.refusals)) == (1, 1)
     assert state(table) == UNTOUCHED
-    assert ending == "dropped table" or state(other) == UNTOUCHED
+    assert state(other) == UNTOUCHED
 
 
 def test_a_write_larger_than_any_memory_is_refused_and_the_stream_goes_on(stream, table, known, ids, push):

@@ -83,7 +83,7 @@ def test_a_stopped_shard_is_named_and_gets_its_pushes_when_it_goes_on(server, im
     assert (patiently(lambda: own.lookup(IDS)) == -1).all() and table.step == 1
 
 
-def test_calls_that_a_shard_passes_on_name_the_stopped_one_and_can_be_repeated(server, client, table, name):
+def test_calls_that_a_shard_passes_on_name_the_stopped_one_and_can_be_repeated(server, table):
     named, request = f"shard 1 at {server.addresses[1]}", pb.LookupRequest(table=table.name, ids=IDS)
     with (
         es.connect(server.address, timeout=2) as waiting,
@@ -94,9 +94,11 @@ def test_calls_that_a_shard_passes_on_name_the_stopped_one_and_can_be_repeated(s
         lookup = gateway.channel.unary_unary(f"/{SERVICE.full_name}/Lookup")
         plain = pool.submit(failure, lookup, request.SerializeToString(), timeout=2)
         with pytest.raises(es.Unavailable, match=named):
-            create(waiting, name)  # like `table`, so its kernels are compiled already
+            waiting.table(table.name).set_optimizer(es.SGD(lr=2))
         assert named in plain.result()[1]
-    assert not create(client, name).lookup(IDS).any()
+    table.set_optimizer(es.SGD(lr=2))
+    table.push(IDS, ONES)
+    assert (table.lookup(IDS) == -2).all()
 
 
 def test_pushes_to_a_stopped_shard_meet_back_pressure_and_none_is_lost(server, impatient, table):

@@ -38,8 +38,10 @@ class Cluster(_message.Message):
     def __init__(self, cluster_id: _Optional[str] = ..., shard: _Optional[int] = ..., ports: _Optional[_Iterable[int]] = ..., buckets: _Optional[_Iterable[int]] = ..., durable: bool = ..., hosts: _Optional[_Iterable[str]] = ..., read_only: bool = ...) -> None: ...
 
 class GetIdentityRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("asker",)
+    ASKER_FIELD_NUMBER: _ClassVar[int]
+    asker: Identity
+    def __init__(self, asker: _Optional[_Union[Identity, _Mapping]] = ...) -> None: ...
 
 class Identity(_message.Message):
     __slots__ = ("peers", "shards", "shard", "durable", "store_id", "roster", "optimizers", "history")

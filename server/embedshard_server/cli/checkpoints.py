@@ -123,8 +123,8 @@ def _waiting(what: str) -> Iterator[None]:
     try:
         with Console(stderr=True).status(what):
             yield
-    except KeyboardInterrupt:
-        print(f"embedshard: interrupted, but the server may still finish {what.lower()}", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print("; ".join(["embedshard: interrupted", *getattr(interrupt, "__notes__", ())]), file=sys.stderr)
         raise
 
 

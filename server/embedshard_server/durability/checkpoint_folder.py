@@ -89,7 +89,7 @@ class CheckpointFolder(Storage):
         if self._is_taken(name, overwrite=overwrite):
             self._check_unneeded(name, self.listed())
 
-    def finish(self, manifest: stored.Manifest, *, overwrite: bool = True) -> None:
+    def finish(self, manifest: stored.Manifest, *, overwrite: bool) -> None:
         """Set a checkpoint's `sequence` and make it count, if its name is free and its files and base are here."""
         name = manifest.name
         self.sync(name, manifest.id)

@@ -163,7 +163,7 @@ class ShardState:
         self.entries, _ = self._prepared(snapshot.catalog)
         self.catalog = snapshot.catalog
         store = self.store
-        store.install(entry for _, entry in self.entries.values())
+        store.install((entry for _, entry in self.entries.values()), self.catalog.last_table_id)
         for table in store.tables.values():
             store.steps[table.number] = snapshot.part.steps[table.id]
             store.writes[table.number] = snapshot.part.writes.get(table.id, 1)  # format 1 did not count them
@@ -215,7 +215,7 @@ class ShardState:
             if table.source.job and (before is None or before.epoch != table.epoch):
                 restored.setdefault(table.source.job, []).append(table)
         store, wanted = self.store, [entry for _, entry in entries.values()]
-        store.install(wanted)
+        store.install(wanted, catalog.last_table_id)
         ended = bool(store.memory.promises) and catalog.restoring != self.catalog.restoring
         with store.memory.withdraw() if ended else nullcontext():
             for job, tables in restored.items():

@@ -131,9 +131,8 @@ class Checkpoints:
             running.begin()
             manifest.parts.extend(stored.Part.FromString(result) for result in crew.results())
             manifest.created = datetime.now(UTC).isoformat(timespec="microseconds")
-            folder.check_free(name, overwrite=job.overwrite)
             running.commit()
-            folder.finish(manifest)
+            folder.finish(manifest, overwrite=job.overwrite)
         except Exception as error:
             # The client sends its extra bytes only once, however many attempts it makes.
             final = isinstance(error, Error) and not isinstance(error, Unavailable)

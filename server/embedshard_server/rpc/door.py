@@ -23,7 +23,7 @@ from embedshard.wire.nearby import (
     this_network,
 )
 from embedshard.wire.vigil import Vigil, compile_vigil
-from embedshard_server.faults import fatal_on_error
+from embedshard_server.failures import contained
 from embedshard_server.rpc.lent import Lent
 
 _KEY_BYTES = 32
@@ -83,7 +83,7 @@ class Door:
     def _attend(self, connection: socket.socket) -> None:
         self._open[connection] = threading.current_thread()
         try:
-            with connection, fatal_on_error("a stream", ConnectionError), suppress(ConnectionError):
+            with connection, suppress(ConnectionError, Error), contained("a stream", ConnectionError):
                 if (writable := self._role(connection)) is not None and not self._closing:
                     self._exchange(connection, writable)
         finally:
@@ -107,8 +107,9 @@ class Door:
             _requests(connection, lent), lambda: _hang_up(connection), writable=writable, lent=lent
         )
         try:
-            for reply in replies:
-                connection.sendall(HEADER.pack(MESSAGE, len(reply)) + reply)
+            with contained("a stream", ConnectionError):
+                for reply in replies:
+                    connection.sendall(HEADER.pack(MESSAGE, len(reply)) + reply)
         except Error as error:
             ending = error_message(error).SerializeToString()
             with suppress(BlockingIOError):

@@ -28,11 +28,17 @@ log = logging.getLogger("embedshard")
 
 
 class Roster:
-    """`peers` are for it alone, and have a short timeout."""
+    """`peers` are for it alone, and have a short timeout. `fail` ends the shard if it proves not to belong."""
 
     def __init__(
-        self, config: ShardConfig, state: ShardState, peers: Sequence[Endpoint], optimizers: Iterable[str]
+        self,
+        config: ShardConfig,
+        state: ShardState,
+        peers: Sequence[Endpoint],
+        optimizers: Iterable[str],
+        fail: Callable[[Error], None],
     ) -> None:
+        self._fail = fail
         self._config, self._folder, self._peers = config, state.folder, peers
         self._identity = pb.Identity(
             peers=config.peers,
@@ -56,22 +62,32 @@ class Roster:
     def histories(self, *, ask: bool) -> dict[int, pb.History]:
         """The histories of the other shards on this machine, and those heard from other machines since the last call.
 
-        With `ask`, it first asks one shard on the next machine, and raises `Conflict` if this one is outdated.
+        With `ask`, it first asks one shard on the next machine.
         """
         config, heard = self._config, dict[int, pb.History]()
         if not self._folder:
             return heard
         if ask and config.peers and not self._awaited:
-            self._hear((config.index + len(config.neighbours)) % config.shards, newcomer=False)
+            try:
+                self._hear((config.index + len(config.neighbours)) % config.shards, newcomer=False)
+            except Conflict as error:
+                self._fail(error)
         while self._histories:
             heard.update([self._histories.popitem()])
         return heard | dict(history.neighbours(self._folder, config.neighbours))
+
+    def answer(self, request: pb.GetIdentityRequest) -> pb.Identity:
+        own, asker = self.identity, request.asker
+        comparable = own.roster and asker.roster == own.roster
+        if comparable and history.is_outdated(own.shard, own.history, asker.history):
+            self._fail(history.outdated_error(own.shard, f"shard {asker.shard}"))
+        return own
 
     def check(self) -> None:
         if awaited := self._awaited:
             raise Unavailable(f"the cluster is new, and shard {self._config.index} is waiting for {awaited}")
 
-    def join(self, joined: Callable[[str], None], fail: Callable[[Error], None]) -> None:
+    def join(self, joined: Callable[[str], None]) -> None:
         """Before serving: raise `Conflict` if a running machine disagrees, so that it is the newcomer that stops.
 
         `joined` gets the cluster's id before `check` passes: at once, unless the cluster is new.
@@ -82,9 +98,9 @@ class Roster:
         self._ask((s for s in range(len(self._peers)) if s not in self._config.neighbours), newcomer=True)
         if self.identity.roster:
             self._open(joined)
-        threading.Thread(target=self._meet, args=(joined, fail), name="roster", daemon=True).start()
+        threading.Thread(target=self._meet, args=(joined,), name="roster", daemon=True).start()
 
-    def _meet(self, joined: Callable[[str], None], fail: Callable[[Error], None]) -> None:
+    def _meet(self, joined: Callable[[str], None]) -> None:
         shards, remind = range(len(self._peers)), time.monotonic() + 2 * PATIENCE
         with fatal_on_error("meeting the other machines"):
             try:
@@ -104,7 +120,7 @@ class Roster:
                     self._identity = identity
                     self._open(joined)
             except Error as error:
-                fail(error)
+                self._fail(error)
 
     def _open(self, joined: Callable[[str], None]) -> None:
         joined(hashlib.sha256("".join(self.identity.roster).encode()).hexdigest()[:32])
@@ -119,7 +135,7 @@ class Roster:
     def _hear(self, shard: int, newcomer: bool) -> str | None:
         peer, settled = self._peers[shard], bool(self.identity.roster)
         try:
-            other = peer.call("GetIdentity", pb.GetIdentityRequest())
+            other = peer.call("GetIdentity", pb.GetIdentityRequest(asker=self.identity))
         except AccessDenied:
             difference, yields = "refuses this machine's token; give every machine the same one", newcomer
         except Error as error:

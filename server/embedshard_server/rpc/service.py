@@ -71,7 +71,7 @@ class Service:
                 else _existing(of_shard_0["GetCatalog"], spec)
             ),
             "GetCluster": self._get_cluster,
-            "GetIdentity": lambda _: self._roster.identity,
+            "GetIdentity": self._roster.answer,
             "GetStatus": self._status,
             "SyncCatalog": self._sync,
             "GroupStep": self._exchanges.groups.step,

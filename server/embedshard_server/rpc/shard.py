@@ -123,7 +123,7 @@ class Shard:
             durable=bool(config.data_dir),
         )
         others = network.dial(ports, PATIENCE) if config.peers else []
-        roster = Roster(config, self._state, others, self._rules)
+        roster = Roster(config, self._state, others, self._rules, fail)
         catalog = Catalog(self._state, peers)
         exchanges = Exchanges(
             config.cluster_id, store, self._state.journal, catalog, self._intake, self._streams
@@ -148,8 +148,8 @@ class Shard:
             arguments = self._stopping, fail
             threading.Thread(target=catalog.keep_in_step, args=arguments, name="catalog", daemon=True).start()
 
-        roster.join(joined, fail)
-        self._upkeep = Upkeep(self._state, roster, self._threads, fail)
+        roster.join(joined)
+        self._upkeep = Upkeep(self._state, roster, self._threads)
         threading.Thread(
             target=self._streams.watch, args=(self._stopping,), name="stalls", daemon=True
         ).start()

@@ -1,10 +1,10 @@
 """A shard's small periodic tasks, on one thread."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
-from embedshard.errors import Conflict, Error
+from embedshard.errors import Error
 from embedshard.threads import Threads
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard_server.durability import history
@@ -20,12 +20,10 @@ _FIRST_INTERVAL, _INTERVAL = (
 
 
 class Upkeep:
-    """Creating it begins a run in the shard's history. `fail` ends the shard if its folder proves to be outdated."""
+    """Creating it begins a run in the shard's history."""
 
-    def __init__(
-        self, state: ShardState, roster: Roster, threads: Threads, fail: Callable[[Error], None]
-    ) -> None:
-        self._state, self._roster, self._threads, self._fail = state, roster, threads, fail
+    def __init__(self, state: ShardState, roster: Roster, threads: Threads) -> None:
+        self._state, self._roster, self._threads = state, roster, threads
         self._recording = threading.Lock()
         self._stopping = threading.Event()
         if state.folder:
@@ -48,10 +46,7 @@ class Upkeep:
                 journal.log_clock()
                 if journal.log.is_full:  # find out whether it still is
                     journal.log.make_room(0)
-                try:
-                    self._record(self._roster.histories(ask=True))
-                except Conflict as error:
-                    self._fail(error)
+                self._record(self._roster.histories(ask=True))
 
     def _record(self, others: Mapping[int, pb.History]) -> None:
         folder, log = self._state.folder, self._state.journal.log

@@ -14,12 +14,15 @@ from embedshard_server.store.store import Store
 
 
 def stale_tables(store: Store, block: Block) -> dict[int, Error]:
-    """By table id, why the block cannot be written to it."""
+    """By table id, why the block cannot be written to it. Raises for a table or an epoch that never existed."""
     errors: dict[int, Error] = {}
     for table_id, epoch in np.frombuffer(block.tables, np.int64).reshape(-1, 2).tolist():
         try:
             store.table(table_id, epoch)
         except (NotFound, Replaced) as error:
+            current = store.tables.get(table_id)
+            if not (0 <= epoch < current.epoch if current else 0 < table_id <= store.last_table_id):
+                raise
             errors[table_id] = error.with_traceback(None)
     return errors
 

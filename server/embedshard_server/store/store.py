@@ -69,6 +69,7 @@ class Store:
         self.device = device
         self.owners, self.shard = owners, shard
         self.tables: dict[int, Table] = {}
+        self.last_table_id = 0
         self.steps = np.zeros(TABLES, np.int64)  # by number, like `rows`
         self.rows = np.zeros(TABLES, np.int64)  # that have a slot; see `counts`
         self.writes = np.zeros(TABLES, np.int64)  # of any kind, in the table's present epoch
@@ -116,16 +117,16 @@ class Store:
             self._families[key].compile(kernel)
         return self._families[key]
 
-    def install(self, entries: Iterable[Entry]) -> None:
+    def install(self, entries: Iterable[Entry], last_table_id: int = 0) -> None:
         """Make these the tables. The rows of all others, and of earlier epochs, are freed.
 
-        A family stays for as long as it has a table or a promise.
+        `last_table_id` is the highest id that any table has had. A family stays for as long as it has a table or a promise.
         """
         wanted = {entry.id: entry for entry in entries}
         changed = [(entry, self.prepare(entry)) for entry in self.changes(wanted.values())]
         self._check_heirs(changed, wanted)
         with self.lock:
-            before = self.tables
+            before, self.last_table_id = self.tables, max([self.last_table_id, last_table_id, *wanted])
             tables = {table_id: table for table_id, table in before.items() if table_id in wanted}
             numbers = {table_id: table.number for table_id, table in tables.items()}
             for entry, family in changed:
