@@ -9,12 +9,15 @@ from numpy.testing import assert_array_equal
 import embedshard as es
 from embedshard.errors import Full
 from embedshard.limits import BLOCK_BYTES, BLOCK_ROWS
+from embedshard_server.devices.pinned import SLAB_BYTES
 from embedshard_server.store.write import Kind
 from tests.devices.scenarios import (
+    LARGE,
     MANY,
     PAGE,
     ROWS_IN_PAGE,
     WIDTH,
+    calls_during,
     leave_free,
     numbers,
     shard_on,
@@ -24,12 +27,6 @@ from tests.emulation import emulated_device
 from tests.kernels.harness import Shard
 
 ADAM = es.Adam(lr=0.1)  # three arrays
-
-
-def calls_during(driver, action):
-    before = driver.calls.copy()
-    action()
-    return driver.calls - before
 
 
 def test_a_push_returns_before_the_card_has_done_it():
@@ -73,15 +70,26 @@ def test_a_view_of_fetched_rows_keeps_its_values():
     assert_array_equal(view, numbers(3, 0)[1])
 
 
-def test_lookups_overlap_again_once_slow_readers_let_go():
+def test_lookups_that_nobody_waits_for_do_not_pile_up():
     device = emulated_device()
-    shard, driver = shard_on(device), device.driver
+    shard = shard_on(device)
     shard.assign({"t": ([0], numbers(1, 0))})
-    slow = [start_lookup(shard, [0]) for _ in range(MANY)]
-    assert driver.done == driver.calls["launch"]
-    slow.clear()
-    start_lookup(shard, [0])
-    assert driver.done < driver.calls["launch"]
+    for _ in range(3 * MANY):
+        start_lookup(shard, [0])
+    assert 0 < device.driver.calls["launch"] - device.driver.done <= 16
+
+
+def test_a_thread_makes_each_card_current_when_it_turns_to_it():
+    devices = [emulated_device(index=index) for index in range(2)]
+    shards = [shard_on(device) for device in devices]
+
+    def work():
+        for shard in shards * 2:
+            shard.push({"t": ([0], numbers(1, 0))})
+            shard.lookup("t", [0])
+
+    with ThreadPoolExecutor(1) as thread:
+        assert calls_during(devices[0].driver, lambda: thread.submit(work).result())["enter"] == 2
 
 
 @pytest.mark.parametrize("width", [1, BLOCK_BYTES // 4 // 64])
@@ -93,9 +101,9 @@ def test_the_largest_blocks_fit_the_buffers(width):
     assert_array_equal(shard.lookup("t", ids), -gradient)
 
 
-def test_values_larger_than_the_whole_ring_arrive():
+def test_values_larger_than_a_slab_of_pinned_memory_arrive():
     device = emulated_device()
-    driver, values = device.driver, np.arange(MANY * BLOCK_BYTES // 16 + 3, dtype=np.int64).reshape(-1, 1)
+    driver, values = device.driver, np.arange(SLAB_BYTES // 8 + 3, dtype=np.int64).reshape(-1, 1)
     held = device.hold(values)
     device.synchronize()
     assert_array_equal(driver.peek(held.ptr, values.nbytes).view(np.int64), values[:, 0])
@@ -130,6 +138,26 @@ def test_many_tables_take_as_many_launches_and_copies_as_one():
         assert_array_equal(rows[name], -2 * gradients[name][1])
 
 
+def test_a_push_has_one_upload_also_when_its_arguments_outgrow_their_pinned_buffer():
+    device, ids = emulated_device(), np.arange(LARGE - 1)
+    shard, steps = shard_on(device), BLOCK_BYTES // numbers(LARGE, 0).nbytes
+    for step in range(steps):
+        shard.push({"t": (ids + step * len(ids), numbers(len(ids), step))})
+    assert (device.driver.calls["upload"], device.driver.calls["launch"]) == (steps, 3 * steps)
+    for step in range(steps):
+        assert_array_equal(shard.lookup("t", ids + step * len(ids)), -numbers(len(ids), step))
+
+
+def test_a_write_whose_arguments_exceed_one_upload_is_applied_whole():
+    device, ids = emulated_device(), np.arange(LARGE - 1)
+    shard, values = shard_on(device), [numbers(len(ids), seed) for seed in range(20)]
+    blocks = [shard.block({"t": (ids + k * len(ids), own)}) for k, own in enumerate(values)]
+    shard.write(Kind.ASSIGN, blocks)
+    assert device.driver.calls["upload"] == 2
+    for k, own in enumerate(values):
+        assert_array_equal(shard.lookup("t", ids + k * len(ids)), own)
+
+
 def test_a_block_with_no_rows_launches_nothing():
     device = emulated_device()
     shard = shard_on(device)
@@ -141,7 +169,7 @@ def test_a_block_with_no_rows_launches_nothing():
 def test_rows_grow_in_place_to_fill_the_card():
     device, count = emulated_device(page=PAGE), 60 * ROWS_IN_PAGE
     shard, driver, values = shard_on(device), device.driver, numbers(count, 0)
-    leave_free(driver, values.nbytes + PAGE)  # one page for a write on its way: no room for a second copy
+    leave_free(driver, values.nbytes)  # no room for a second copy
     for ids in np.split(np.arange(count), 60):
         shard.assign({"t": (ids, values[ids])})
     assert (driver.calls["reserve"], driver.calls["unmap"], driver.calls["download"]) == (1, 0, 0)
@@ -218,8 +246,8 @@ class Crowded:
     """A store with rows of one kind, and a push of two blocks that grows those and starts another kind."""
 
     def __init__(self):
-        self.device = emulated_device(page=PAGE)
-        self.driver, self.ids = self.device.driver, np.arange(4 * ROWS_IN_PAGE)
+        self.device = emulated_device(page=16 * PAGE)
+        self.driver, self.ids = self.device.driver, np.arange(LARGE)
         self.shard = shard_on(self.device, optimizer=ADAM)
         self.shard.create("u", WIDTH, es.SGD(lr=1.0), es.Zeros())
         self.shard.push({"t": (self.ids[:50], numbers(50, 0))})
@@ -270,9 +298,9 @@ def test_a_full_card_still_serves_lookups_and_deletes():
 
 
 def test_earlier_pushes_do_not_crowd_out_later_ones():
-    device, ids = emulated_device(page=PAGE), np.arange(ROWS_IN_PAGE)
+    device, ids = emulated_device(page=PAGE), np.arange(LARGE)
     shard = shard_on(device)
-    leave_free(device.driver, 3 * PAGE)  # the rows, and two pushes on their way
+    leave_free(device.driver, 3 * LARGE * WIDTH * 4)  # the rows, and two pushes on their way
     for _ in range(10):
         shard.push({"t": (ids, numbers(len(ids), 0))})
     assert_array_equal(shard.lookup("t", ids), -10 * numbers(len(ids), 0))

@@ -54,6 +54,8 @@ class Libraries:
             bindings, cuMemAddressReserve=(*done, bindings.CUdeviceptr(ADDRESS)), cuMemAddressFree=done
         )
         self.replace(bindings, cuMemMap=done, cuMemRelease=done, cuMemSetAccess=done, cuMemUnmap=done)
+        self.replace(runtime, hostRegister=None, hostUnregister=None)
+        self.replace(cupy.cuda.driver, launchKernel=None)
         self.replace(cupy, RawKernel=SimpleNamespace(kernel="function"))
         for kind in ("Stream", "Event"):
             monkeypatch.setattr(cupy.cuda, kind, mock.create_autospec(getattr(cupy.cuda, kind)))
@@ -139,24 +141,56 @@ def test_pinned_memory_is_a_writable_view(driver, libraries):
     assert libraries.take() == [("hostAlloc", {"size": 64, "flags": runtime.hostAllocDefault})]
 
 
-def test_streams_do_not_wait_for_the_default_one_and_events_order_them(driver):
+def test_streams_ignore_the_default_one_and_a_record_or_a_wait_is_one_call(driver, libraries):
     stream, event = driver.stream(), driver.event()
     driver.record(event, stream)
-    driver.follow(stream, event)
     driver.wait(event)
+    driver.synchronize(stream)
     cupy.cuda.Stream.assert_called_once_with(non_blocking=True)
     cupy.cuda.Event.assert_called_once_with(disable_timing=True)
-    event.record.assert_called_once_with(stream)
-    stream.wait_event.assert_called_once_with(event)
-    event.synchronize.assert_called_once_with()
+    assert event.method_calls == [mock.call.record(stream), mock.call.synchronize()]
+    assert stream.method_calls == [mock.call.synchronize()]
+    assert libraries.take() == []
 
 
-def test_a_kernel_is_built_with_its_options_and_launched_on_its_stream(driver, libraries):
+def test_a_kernel_is_built_with_its_options(driver, libraries):
     assert driver.compile("text", "entry", ("-x",)) == "function"
     assert libraries.take() == [("RawKernel", {"code": "text", "name": "entry", "options": ("-x",)})]
-    function = mock.Mock()
-    driver.launch(function, 3, 256, [ADDRESS, 5], STREAM)
-    function.assert_called_once_with((3,), (256,), (ADDRESS, 5), stream=STREAM)
+
+
+def test_a_launch_is_one_call_with_a_pointer_to_each_argument(driver, libraries, monkeypatch):
+    record, words = cupy.cuda.driver.launchKernel, []
+
+    def launch(*arguments):
+        record(*arguments)
+        pointers = (ctypes.POINTER(ctypes.c_uint64) * 2).from_address(
+            libraries.calls[0][1].pop("kernel_params")
+        )
+        words.extend(pointer[0] for pointer in pointers)
+
+    monkeypatch.setattr(cupy.cuda.driver, "launchKernel", launch)
+    assert inspect.isdatadescriptor(cupy.cuda.Function.ptr)
+    driver.launch(SimpleNamespace(ptr=HANDLE), 3, 256, [ADDRESS, 5], SimpleNamespace(ptr=STREAM))
+    shape = {"grid_dim_x": 3, "grid_dim_y": 1, "grid_dim_z": 1}
+    shape |= {"block_dim_x": 256, "block_dim_y": 1, "block_dim_z": 1}
+    rest = {"f": HANDLE, "shared_mem_bytes": 0, "stream": STREAM, "extra": 0}
+    assert (libraries.take(), words) == ([("launchKernel", shape | rest)], [ADDRESS, 5])
+
+
+def test_host_memory_is_registered_and_unregistered_by_its_start(driver, libraries):
+    assert driver.register(ADDRESS, PAGE) is True
+    driver.unregister(ADDRESS)
+    assert libraries.take() == [
+        ("hostRegister", {"ptr": ADDRESS, "size": PAGE, "flags": 0}),
+        ("hostUnregister", {"ptr": ADDRESS}),
+    ]
+
+
+@pytest.mark.parametrize("status", [1, OUT_OF_MEMORY, 304, 800, 801])
+def test_a_refusal_to_register_is_not_a_fault(driver, libraries, status):
+    """The statuses are invalid value, out of memory, operating system, not permitted and not supported."""
+    libraries.results["hostRegister"] = runtime.CUDARuntimeError(status)
+    assert driver.register(ADDRESS, PAGE) is False
 
 
 def test_mapped_memory_is_on_this_card_and_writable_and_owned_by_its_mapping(driver, libraries):
@@ -218,10 +252,11 @@ def test_a_full_card_refuses_a_new_kernel(driver, libraries):
         driver.compile("text", "entry", ())
 
 
-def test_a_launch_that_fails_is_a_fault_even_for_lack_of_memory(driver):
+def test_a_launch_that_fails_is_a_fault_even_for_lack_of_memory(driver, libraries):
     """The write that it belongs to is half applied by then, so it cannot be refused."""
+    libraries.results["launchKernel"] = BadStatus(OUT_OF_MEMORY)
     with pytest.raises(DeviceFault):
-        driver.launch(mock.Mock(side_effect=BadStatus(OUT_OF_MEMORY)), 1, 32, [], STREAM)
+        driver.launch(SimpleNamespace(ptr=HANDLE), 1, 32, [], SimpleNamespace(ptr=STREAM))
 
 
 @pytest.mark.parametrize("module", ["cupy", "cuda.bindings"])
@@ -280,6 +315,6 @@ def test_a_busy_card_is_not_blamed_on_the_driver(libraries, status):
     assert "fewer shards" in refusal()
 
 
-def test_waiting_makes_the_shards_own_card_current(driver, libraries):
-    driver.wait(mock.Mock())
+def test_entering_is_one_call_that_makes_the_shards_own_card_current(driver, libraries):
+    driver.enter()
     assert libraries.take() == [("setDevice", {"device": 1})]

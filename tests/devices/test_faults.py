@@ -13,10 +13,21 @@ from embedshard_server.config import ShardConfig
 from embedshard_server.devices.base import DeviceFault
 from embedshard_server.kernels import loops
 from embedshard_server.supervisor import Supervisor
-from tests.devices.scenarios import PAGE, WIDTH, numbers, shard_on
+from tests.devices.scenarios import LARGE, PAGE, WIDTH, numbers, shard_on
 from tests.emulation import emulated_device
 
-CALLS = ("enter", "allocate", "reserve", "map", "upload", "launch", "download", "record", "follow", "wait")
+CALLS = (
+    "allocate",
+    "reserve",
+    "map",
+    "upload",
+    "launch",
+    "download",
+    "record",
+    "wait",
+    "synchronize",
+    "unmap",
+)
 
 # Python imports this at the start of the shard's process.
 SITECUSTOMIZE = f"""
@@ -40,8 +51,9 @@ def test_a_fault_in_any_call_surfaces(call):
     shard = shard_on(device)
     device.driver.inject(call, DeviceFault)
     with pytest.raises(DeviceFault, match="injected") as raised:
-        shard.push({"t": ([1], numbers(1, 0))})
+        shard.push({"t": (np.arange(LARGE), numbers(LARGE, 0))})
         shard.lookup("t", [1])
+        shard.drop("t")
     assert not isinstance(raised.value, Error)
 
 

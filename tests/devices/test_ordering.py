@@ -13,19 +13,17 @@ from embedshard_server.devices.base import DeviceFault
 from tests.devices.scenarios import SCENARIOS
 from tests.emulation import EmulatedDriver, emulated_device
 
-ORDERING = ("record", "follow", "wait", "synchronize")
+ORDERING = ("record", "wait", "synchronize", "_keep")
 
 
 def orderings(tree):
-    """The statements that order work, or keep its memory alive, under names like `launch-follow-1`."""
+    """The statements that order work, or keep its memory alive, under names like `fetch-record-1`."""
     found, seen = {}, Counter()
     for function in ast.walk(tree):
         for statement in ast.walk(function) if isinstance(function, ast.FunctionDef) else ():
             match statement:
                 case ast.Expr(ast.Call(ast.Attribute(attr=what))) if what in ORDERING:
                     found[statement] = f"{function.name}-{what}"  # the innermost function comes last
-                case ast.Assign([ast.Attribute(attr="in_use")]):
-                    found[statement] = f"{function.name}-in_use"
     named = {}
     for statement, name in found.items():
         seen[name] += 1
@@ -57,7 +55,7 @@ def test_rows_are_right_however_late_the_card_works(scenario):
 
 def test_the_copy_of_the_source_works_and_has_every_kind_of_ordering():
     run_all(opener_without(None))
-    assert {name.split("-")[1] for name in NAMES} == {*ORDERING, "in_use"}
+    assert {name.split("-")[1] for name in NAMES} == set(ORDERING)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import Counter
 from functools import wraps
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from tests.emulation.compiler import HostKernel
 from tests.emulation.streams import Event, Stream
 
 _POOL_UNIT = 512  # CuPy's pool rounds sizes up to this
+
+_thread = threading.local()  # `card` is the name of the current one
 
 
 def _call(method):
@@ -29,11 +32,20 @@ def _call(method):
                 raise self._full() if error is Full else self._fail("an injected fault")
             if self.fault:
                 raise self._fail(self.fault)
-            entered = name in ("enter", "wait") or hasattr(self._thread, "entered")
+            entered = name == "enter" or getattr(_thread, "card", None) == self.name
             self._require(entered, f"{name} on a thread where the card is not current")
             return method(self, *arguments)
 
     return call
+
+
+class Copy(NamedTuple):
+    """A real driver copies host memory that is not `pinned` once more, with the CPU."""
+
+    upload: bool
+    host: int
+    size: int
+    pinned: bool
 
 
 class Allocation:
@@ -42,18 +54,21 @@ class Allocation:
 
 
 class EmulatedDriver:
-    """`calls` counts calls by name, and `done` the launches that have run so far."""
+    """`calls` counts calls by name, `done` the launches that have run so far, and `copies` lists every copy."""
 
-    def __init__(self, index=0, *, memory=2**30, page=2**21):
+    def __init__(self, index=0, *, memory=2**30, page=2**21, may_register=True):
         self.name, self.model, self.memory, self.page = f"cuda:{index}", "emulated GPU", memory, page
         self.calls, self.done, self.fault = Counter(), 0, None
         self.planned = {}  # the injected errors that are still to come
+        self.may_register, self.copies = may_register, []
         self.taken = 0  # by other programs
         # Sizes, by address.
-        self.reserved, self.mapped, self.pooled, self._pinned = {}, {}, {}, {}
+        self.reserved, self.mapped, self.pooled, self.page_locked, self.registered = {}, {}, {}, {}, {}
+        self._files = {}  # what was mapped at each registered address
+        self._copying = Counter()  # queued copies, by host address
         self._idle = []  # the addresses in the pool that are not handed out
         self._hosts = []
-        self._lock, self._thread = threading.RLock(), threading.local()
+        self._lock = threading.RLock()
         weakref.finalize(self, _revoke_all, self.mapped, self.pooled).atexit = False
         self.enter()
 
@@ -81,7 +96,7 @@ class EmulatedDriver:
 
     @_call
     def enter(self):
-        self._thread.entered = True
+        _thread.card = self.name
 
     @_call
     def free_memory(self):
@@ -96,8 +111,30 @@ class EmulatedDriver:
         host = (ctypes.c_char * size).from_address(address)
         weakref.finalize(host, memory.revoke, address, size).atexit = False
         self._hosts.append(host)
-        self._pinned[address] = size
+        self.page_locked[address] = size
         return np.frombuffer(host, np.uint8)
+
+    @_call
+    def register(self, address, size):
+        self._require(memory.file_at(address, size), "the memory to register is not a writable mapping")
+        self._require(
+            not _overlaps(self.page_locked | self.registered, address, size), "it is pinned already"
+        )
+        if self.may_register:
+            self.registered[address], self._files[address] = size, memory.file_at(address, size)
+        return self.may_register
+
+    @_call
+    def unregister(self, address):
+        self._require(address in self.registered, "only the start of registered memory can be unregistered")
+        self._require_mapped(address)
+        size = self.registered.pop(address)
+        busy = any(address <= host < address + size for host in self._copying)
+        self._require(not busy, "memory was unregistered while a copy of it was queued")
+
+    def _require_mapped(self, address):
+        same = memory.file_at(address, self.registered[address]) == self._files[address]
+        self._require(same, "memory was unmapped while it was registered")
 
     @_call
     def allocate(self, size):
@@ -172,7 +209,7 @@ class EmulatedDriver:
     @_call
     def launch(self, kernel, blocks, threads, arguments, stream):
         self._require(0 < blocks < 2**31 and threads in range(32, 1025, 32), "invalid launch configuration")
-        self._require(all(type(word) is int for word in arguments), "CuPy passes only an int as 64 bits")
+        self._require(all(type(word) is int for word in arguments), "every argument must be an int")
         words, turn = list(arguments), self.calls["launch"] - 1
 
         def run():
@@ -184,32 +221,47 @@ class EmulatedDriver:
 
     @_call
     def upload(self, target, source, size, stream):
-        self._copy(target, source, size, stream, host=source, device=target)
+        self._copy(Copy(True, source, size, self._is_pinned(source, size)), target, stream)
 
     @_call
     def download(self, target, source, size, stream):
-        self._copy(target, source, size, stream, host=target, device=source)
+        self._copy(Copy(False, target, size, self._is_pinned(target, size)), source, stream)
 
-    def _copy(self, target, source, size, stream, host, device):
-        self._require(_covers(self._pinned, host, size), "a copy's host memory is not pinned")
+    def _is_pinned(self, host, size):
+        ranges = self.page_locked | self.registered
+        within_one = any(start <= host and host + size <= start + length for start, length in ranges.items())
+        self._require(within_one or not _overlaps(ranges, host, size), "a copy's memory is partly pinned")
+        return within_one
 
-        def copy():
-            self._require(_covers(self.pooled | self.mapped, device, size), "a copy leaves the card's memory")
-            ctypes.memmove(target, source, size)
+    def _copy(self, copy, device, stream):
+        self.copies.append(copy)
+        self._copying[copy.host] += 1
 
-        stream.add(copy)
+        def run():
+            inside = _covers(self.pooled | self.mapped, device, copy.size)
+            self._require(inside, "a copy leaves the card's memory")
+            for start, length in self.registered.items():
+                if start <= copy.host < start + length:
+                    self._require_mapped(start)
+            ctypes.memmove(*((device, copy.host) if copy.upload else (copy.host, device)), copy.size)
+            self._copying -= Counter([copy.host])
+
+        stream.add(run)
+        if not copy.pinned:  # the driver blocks, which is a wait like any other
+            self.calls["pageable"] += 1
+            stream.complete()
 
     @_call
     def record(self, event, stream):
         event.record(stream)
 
     @_call
-    def follow(self, stream, event):
-        stream.follow(event)
-
-    @_call
     def wait(self, event):
         event.complete()
+
+    @_call
+    def synchronize(self, stream):
+        stream.complete()
 
 
 def _overlap(ranges, address, size):

@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import threading
+from pathlib import Path
 
 from embedshard.wire import memfd
 
@@ -54,3 +55,13 @@ def fill(address, size):
 
 def revoke(address, size):
     _mmap(address, size, 0, mmap.MAP_ANONYMOUS | _MAP_FIXED)
+
+
+def file_at(address, size):
+    """The device and inode of the writable mapping that holds these bytes of this process, or None."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, access, _, device, inode = line.split()[:5]
+        start, end = (int(bound, 16) for bound in span.split("-"))
+        if start <= address and address + size <= end and "w" in access:
+            return device, inode
+    return None

@@ -1,18 +1,23 @@
 """What the store needs from a device.
 
 A kernel's arrays may be host arrays, which it only reads, or arrays that came from this device. Kernels run in the
-order of their launches, but perhaps after the launch has returned; host arrays may be reused at once. Only `hold`
-and a fetch's result may be called from several threads at a time.
+order of their launches, but perhaps after the launch has returned; host arrays may be reused at once. One thread at
+a time may launch, fetch, resize or use the scratch. Everything else may be called from several threads at a time.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from embedshard.arrays import Values
 from embedshard_server.devices.budget import Budget
 from embedshard_server.kernels.variant import Kernel, Variant
+
+# Below this size, values in ordinary memory reach a GPU in fewer calls than those in a `host_buffer`.
+SMALL_BYTES = 2**17
 
 
 class DeviceFault(Exception):
@@ -42,6 +47,15 @@ class Device(Protocol):
     def rows(self, columns: int, dtype: np.dtype[Any]) -> Rows:
         """An array with no rows yet."""
 
+    def host_buffer(self, size: int) -> NDArray[np.uint8]:
+        """Uninitialized host memory, of the kind from which `hold` moves values with no further copy on the host."""
+
+    def pinning(self, memory: memoryview) -> AbstractContextManager[None]:
+        """Within this context, `fetch` fills an `out` in `memory` with no copy on the host, if the device can.
+
+        Leaving the context waits until no fetch writes there any more.
+        """
+
     def hold(self, values: Values) -> Any:
         """Start moving a block's values to the device, for later launches. They must not change. Raises `Full`."""
 
@@ -52,3 +66,9 @@ class Device(Protocol):
         self, launch: Kernel, variant: Variant, *arguments: Any, out: Values | None = None
     ) -> Callable[[], Values]:
         """Launch a kernel that fills its first parameter. The result waits for those rows, on the host or in `out`."""
+
+    def submit(self) -> None:
+        """Start the kernels launched so far. Until then, or the next fetch, a device may collect them in a batch."""
+
+    def synchronize(self) -> None:
+        """Wait for every kernel and fetch so far."""

@@ -3,7 +3,7 @@
 import mmap
 import platform
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,12 @@ class CpuDevice:
     def rows(self, columns: int, dtype: np.dtype[Any]) -> HostRows:
         return HostRows((columns,), dtype)
 
+    def host_buffer(self, size: int) -> Any:
+        return np.empty(size, np.uint8)
+
+    def pinning(self, memory: memoryview) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def hold(self, values: Values) -> Values:
         return values
 
@@ -72,3 +78,9 @@ class CpuDevice:
         rows = self.scratch(arguments[-1], variant) if out is None else out
         launch(rows, *arguments)
         return lambda: rows
+
+    def submit(self) -> None:
+        """Kernels run as they are launched."""
+
+    def synchronize(self) -> None:
+        """A launch returns when its kernel has finished."""

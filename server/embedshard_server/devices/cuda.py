@@ -1,46 +1,51 @@
 """Rows in a GPU's memory, with kernels from CuPy.
 
-Three streams overlap uploads, kernels and downloads, and the host waits only for rows that it is about to send.
-All transfers go through pinned buffers that are allocated once.
+All copies and kernels go to one stream, so they run in the order in which they were queued, and memory on the card
+can be used again at once. Host memory cannot: the device refers to it until a wait shows that the card is done with it.
+
+CUDA copies between the card and any host memory. If that is pinned the card does so alone, and otherwise the driver
+goes through a buffer of its own. So a lack of pinned memory costs time, and never changes a result.
 """
 
+import itertools
+import math
 import threading
-import weakref
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedshard.arrays import Values, address_of
 from embedshard.errors import Full
 from embedshard.limits import BLOCK_BYTES
-from embedshard_server.devices.budget import Budget
+from embedshard_server.devices.base import SMALL_BYTES
+from embedshard_server.devices.budget import Budget, host_share
 from embedshard_server.devices.driver import Driver
+from embedshard_server.devices.pinned import ALIGNMENT, SLAB_BYTES, Bytes, PinnedPool
 from embedshard_server.kernels import for_cuda
 from embedshard_server.kernels.variant import Kernel, Variant
 
 _SHARE = 0.9  # of the card's memory; the rest is for CUDA itself and for writes on their way
-_BUFFERS = 8  # in each direction
 _THREADS = 256
-_ALIGNMENT = 256
 _LARGEST_MAPPING = 2**25
+_EVENTS = 16
+_MOST_QUEUED = 16  # copies that a write lets the host get ahead of the card
+# Limits on a shard's pinned memory, in bytes.
+_MOST_IN_TRANSIT = 2**26  # kernels' arguments, and rows that come or go in messages
+_MOST_IN_WRITES = 2**28  # blocks that wait to be applied and logged
+_MOST_REGISTERED = 2**32  # clients' shared memory
+
+_thread = threading.local()  # `driver` is the one whose card is current
 
 
-class _Buffer:
-    """Pinned memory, as much on the card, and an event for the last work that uses either."""
-
-    def __init__(self, driver: Driver) -> None:
-        self.host = driver.pinned(BLOCK_BYTES)
-        self.address = address_of(self.host)
-        self.device = driver.allocate(BLOCK_BYTES)
-        self.done = driver.event()
-        self.in_use: Any = None  # memory that must not be handed out again before `done`
-
-    def view(self, count: int, variant: Variant) -> Values:
-        """Rows whose `base` is new, and lives for as long as any view of them does."""
-        return np.frombuffer(self.host.data, variant.real, count * variant.width).reshape(count, -1)
+class _Launch(NamedTuple):
+    function: Any
+    blocks: int
+    words: list[int]
+    on_card: list[Any]  # the arguments whose addresses are among `words`
 
 
 class DeviceRows:
@@ -62,7 +67,7 @@ class DeviceRows:
 
     def resize(self, rows: int) -> None:
         driver, size = self._driver, rows * self._row_bytes
-        driver.enter()
+        self._device.enter()
         size += -size % driver.page
         if size > self._reserved:
             raise Full(f"the shard is full: {driver.name} is too small for {rows} rows; add GPUs")
@@ -99,21 +104,34 @@ class CudaDevice:
     def __init__(self, driver: Driver, sharers: int = 1, budget: int | None = None) -> None:
         self.driver = driver
         self.name, self.model, self.memory = driver.name, driver.model, driver.memory
+        self.enter()
         self.budget = Budget(
             budget or int(driver.free_memory() * _SHARE / sharers), f"memory on {driver.name}"
         )
-        self._uploads, self.kernels, self._downloads = driver.stream(), driver.stream(), driver.stream()
-        self._lock = threading.Lock()  # for the ring and the upload stream, which `hold` uses from any thread
-        self._ring = deque(_Buffer(driver) for _ in range(_BUFFERS))
-        self._outputs = [_Buffer(driver) for _ in range(_BUFFERS)]
-        self._last_output = _Buffer(driver)
-        self._scratch = driver.allocate(BLOCK_BYTES)
-        self._uploaded = driver.event()
-        self._launched = driver.event()
+        self.stream = driver.stream()
+        # Recording an event again only makes an earlier waiter wait for later work on the same stream.
+        self._events = itertools.cycle([driver.event() for _ in range(_EVENTS)])
+        # Two pools, so that a huge write or a slow disk cannot take the pinned memory that lookups need.
+        self._transit = PinnedPool(driver.pinned, _MOST_IN_TRANSIT, at_start=3 * SLAB_BYTES)
+        self._writes = PinnedPool(driver.pinned, min(_MOST_IN_WRITES, host_share(sharers) // 32))
+        self._registrable = min(_MOST_REGISTERED, host_share(sharers) // 8)  # bytes that are left
+        self._arguments, self._scratch, self._fetched = (driver.allocate(BLOCK_BYTES) for _ in range(3))
         self._compiled: dict[str, Any] = {}
+        self._lock = threading.RLock()  # for `_registrable` and all that follows
+        self._launches: list[_Launch] = []  # not yet given to the driver
+        self._staging = self._transit.take(BLOCK_BYTES)  # starts with those launches' host arrays
+        self._staged = 0
+        self._in_use: deque[Any] = deque()  # what queued work refers to, oldest first
+        self._released = 0  # how many have left `_in_use`
+
+    def enter(self) -> None:
+        """Make the card current on this thread, unless it is already."""
+        if getattr(_thread, "driver", None) is not self.driver:
+            self.driver.enter()
+            _thread.driver = self.driver
 
     def compile(self, kernel: Kernel, variant: Variant) -> Kernel:
-        self.driver.enter()
+        self.enter()
         source = for_cuda.transpile(kernel, variant)
         if source.code not in self._compiled:
             self._compiled[source.code] = self.driver.compile(source.code, for_cuda.ENTRY, for_cuda.OPTIONS)
@@ -123,66 +141,95 @@ class CudaDevice:
     def rows(self, columns: int, dtype: np.dtype[Any]) -> DeviceRows:
         return DeviceRows(self, columns * dtype.itemsize)
 
-    def hold(self, values: Values) -> Any:
-        driver, data = self.driver, values.reshape(-1).view(np.uint8)
-        driver.enter()
-        held = self.insisting(driver.allocate, len(data))
+    def host_buffer(self, size: int) -> Bytes:
+        self.enter()
+        return self._writes.take(size)
+
+    @contextmanager
+    def pinning(self, memory: memoryview) -> Iterator[None]:
+        self.enter()
+        address, size = address_of(np.frombuffer(memory, np.uint8)), len(memory)
         with self._lock:
-            for start in range(0, len(data), BLOCK_BYTES):
-                buffer, part = self._next_buffer(held), data[start : start + BLOCK_BYTES]
-                buffer.host[: len(part)] = part
-                driver.upload(held.ptr + start, buffer.address, len(part), self._uploads)
-                driver.record(buffer.done, self._uploads)
+            self._registrable -= size
+            allowed = self._registrable >= 0
+        if not (registered := allowed and self.driver.register(address, size)):
+            with self._lock:
+                self._registrable += size
+        try:
+            yield
+        finally:
+            self.synchronize()
+            if registered:
+                self.driver.unregister(address)
+                with self._lock:
+                    self._registrable += size
+
+    def hold(self, values: Values) -> Any:
+        self.enter()
+        if not self._writes.holds(address_of(values)):
+            if values.nbytes < SMALL_BYTES:
+                return values  # they go to the card in one upload with their launch's other arguments
+            given, values = values, self._in_transit(values.shape, values.dtype)
+            values[...] = given
+        held = self.insisting(self.driver.allocate, values.nbytes)
+        self.driver.upload(held.ptr, address_of(values), values.nbytes, self.stream)
+        with self._lock:
+            self._keep(values, held)
+            self._limit_queue(_MOST_QUEUED)
         return held
 
     def scratch(self, count: int, variant: Variant) -> Any:
         return self._scratch
 
     def launch(self, function: Any, lanes: int, arguments: tuple[Any, ...]) -> None:
-        """Upload the host arrays among `arguments` in one copy, and queue the kernel behind every upload so far."""
-        driver, count = self.driver, arguments[-1]
-        driver.enter()
+        """Copy the host arrays among `arguments` to pinned memory, and note the launch for `submit`."""
+        self.enter()
+        *arrays, count = arguments
+        size = sum(array.nbytes + ALIGNMENT for array in arrays if isinstance(array, np.ndarray))
         with self._lock:
-            buffer, addresses, size = self._next_buffer(arguments), [], 0
-            for argument in arguments[:-1]:
-                if isinstance(argument, np.ndarray):
-                    np.ndarray(argument.shape, argument.dtype, buffer.host, size)[...] = argument
-                    addresses.append(buffer.device.ptr + size)
-                    size += argument.nbytes + -argument.nbytes % _ALIGNMENT
+            if self._staged + size > BLOCK_BYTES:
+                self._queue_launches()
+            if self._staged + size > len(self._staging):
+                staged, self._staging = self._staging[: self._staged], self._transit.take(BLOCK_BYTES)
+                self._staging[: len(staged)] = staged
+            words, on_card = [], []
+            for array in arrays:
+                if isinstance(array, np.ndarray):
+                    np.ndarray(array.shape, array.dtype, self._staging, self._staged)[...] = array
+                    words.append(self._arguments.ptr + self._staged)
+                    self._staged += array.nbytes + -array.nbytes % ALIGNMENT
                 else:
-                    addresses.append(argument.ptr)
-            if size:
-                driver.upload(buffer.device.ptr, buffer.address, size, self._uploads)
-            driver.record(self._uploaded, self._uploads)
-            driver.follow(self.kernels, self._uploaded)
-            driver.launch(
-                function, -(-count * lanes // _THREADS), _THREADS, [*addresses, count], self.kernels
-            )
-            driver.record(buffer.done, self.kernels)
+                    words.append(array.ptr)
+                    on_card.append(array)
+            self._launches.append(_Launch(function, -(-count * lanes // _THREADS), [*words, count], on_card))
+
+    def submit(self) -> None:
+        with self._lock:
+            self._queue_launches()
+            self._limit_queue(_MOST_QUEUED)
 
     def fetch(
         self, launch: Kernel, variant: Variant, *arguments: Any, out: Values | None = None
     ) -> Callable[[], Values]:
+        self.enter()
         driver = self.driver
-        buffer = self._outputs.pop() if self._outputs else self._last_output
-        rows = buffer.view(arguments[-1], variant)
-        launch(buffer.device, *arguments)
-        driver.record(self._launched, self.kernels)
-        driver.follow(self._downloads, self._launched)
-        driver.download(buffer.address, buffer.device.ptr, rows.nbytes, self._downloads)
-        driver.record(buffer.done, self._downloads)
+        rows = self._in_transit((arguments[-1], variant.width), variant.real) if out is None else out
+        with self._lock:
+            self._limit_queue(2 * _MOST_QUEUED)  # reached only if many results are never waited for
+            launch(self._fetched, *arguments)
+            self._queue_launches()
+            driver.download(address_of(rows), self._fetched.ptr, rows.nbytes, self.stream)
+            self._keep(rows)
+            done, finished = next(self._events), self._released + len(self._in_use)
+            driver.record(done, self.stream)
 
         def result() -> Values:
-            driver.wait(buffer.done)
-            if out is None:
-                return rows
-            out[...] = rows
-            return out
+            self.enter()
+            driver.wait(done)
+            with self._lock:
+                self._release(finished)
+            return rows
 
-        if buffer is self._last_output:  # slow readers have all the others: they must not hold this one too
-            copy = result().copy() if out is None else result()
-            return lambda: copy
-        weakref.finalize(rows.base, self._outputs.append, buffer)
         return result
 
     def insisting(self, take_memory: Callable[..., Any], *arguments: int) -> Any:
@@ -195,14 +242,40 @@ class CudaDevice:
             return take_memory(*arguments)
 
     def synchronize(self) -> None:
-        """Wait for every kernel and upload so far, and let go of the memory that they used."""
+        self.enter()
         with self._lock:
-            for _ in self._ring.copy():
-                self._next_buffer(None)
+            self._queue_launches()
+            self.driver.synchronize(self.stream)
+            self._release(self._released + len(self._in_use))
 
-    def _next_buffer(self, in_use: Any) -> _Buffer:
-        buffer = self._ring[0]
-        self._ring.rotate(-1)
-        self.driver.wait(buffer.done)
-        buffer.in_use = in_use
-        return buffer
+    def _in_transit(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Values:
+        return self._transit.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    # Hold `_lock` for the rest.
+
+    def _queue_launches(self) -> None:
+        """Give the driver the launches so far, behind one upload of all their host arrays."""
+        if not self._launches:
+            return
+        self.enter()
+        launches, self._launches = self._launches, []
+        staged, self._staging, self._staged = self._staging[: self._staged], self._staging[self._staged :], 0
+        if len(staged):
+            self.driver.upload(self._arguments.ptr, address_of(staged), len(staged), self.stream)
+        for launch in launches:
+            self.driver.launch(launch.function, launch.blocks, _THREADS, launch.words, self.stream)
+        self._keep(staged, launches)
+
+    def _keep(self, *memory: Any) -> None:
+        """Keep the memory of work that was just queued from being freed, or used for anything else."""
+        self._in_use.append(memory)
+
+    def _limit_queue(self, most: int) -> None:
+        if len(self._in_use) >= most:
+            self.synchronize()
+
+    def _release(self, finished: int) -> None:
+        """Let go of the first `finished` things that were ever kept."""
+        while self._released < finished:
+            self._in_use.popleft()
+            self._released += 1

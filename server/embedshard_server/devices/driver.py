@@ -110,7 +110,7 @@ class Driver:
 
     @_translated
     def enter(self) -> None:
-        """Make the card current on this thread."""
+        """Make the card current on this thread. A thread must do so before any other call."""
         self._runtime.setDevice(self._index)
 
     @_translated
@@ -124,6 +124,23 @@ class Driver:
         """Page-locked host memory, for as long as the process lives."""
         address = self._runtime.hostAlloc(size, 0)
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def register(self, address: int, size: int) -> bool:
+        """Pin host memory that exists already, and say whether the driver did so.
+
+        A driver or a sandbox may refuse with one of several errors. One that means a broken card is not lost here,
+        because the next call reports it again.
+        """
+        try:
+            self._runtime.hostRegister(address, size, 0)
+        except self._runtime.CUDARuntimeError:
+            return False
+        return True
+
+    @_translated
+    def unregister(self, address: int) -> None:
+        """Undo one `register`. The memory must still be mapped, and no queued copy may use it."""
+        self._runtime.hostUnregister(address)
 
     @_translated
     def allocate(self, size: int) -> Any:
@@ -185,8 +202,14 @@ class Driver:
 
     @_translated
     def launch(self, kernel: Any, blocks: int, threads: int, arguments: Sequence[int], stream: Any) -> None:
-        """Every argument is passed as 64 bits."""
-        kernel((blocks,), (threads,), tuple(arguments), stream=stream)
+        """Every argument is passed as 64 bits. Calling `kernel` itself would also ask CUDA for the current card."""
+        count = len(arguments)
+        words = (ctypes.c_uint64 * count)(*arguments)
+        first = ctypes.addressof(words)
+        pointers = (ctypes.c_uint64 * count)(*range(first, first + 8 * count, 8))
+        self._cupy.cuda.driver.launchKernel(
+            kernel.ptr, blocks, 1, 1, threads, 1, 1, 0, stream.ptr, ctypes.addressof(pointers), 0
+        )
 
     @_translated
     def upload(self, target: int, source: int, size: int, stream: Any) -> None:
@@ -202,12 +225,11 @@ class Driver:
         event.record(stream)
 
     @_translated
-    def follow(self, stream: Any, event: Any) -> None:
-        """Hold back what is queued on `stream` from now on, until what `event` now stands for is done."""
-        stream.wait_event(event)
-
-    @_translated
     def wait(self, event: Any) -> None:
         """Block until what `event` stands for is done."""
-        self._runtime.setDevice(self._index)  # or a new thread would open a context on card 0
         event.synchronize()
+
+    @_translated
+    def synchronize(self, stream: Any) -> None:
+        """Block until all that is queued on `stream` is done."""
+        stream.synchronize()

@@ -99,6 +99,7 @@ class Exchanges:
             self.streams.leave(seat)
             if exchange:
                 exchange.close()
+                exchange.lent.unpin()
 
     def _greet(self, hello: pb.Hello, stream: Seat) -> "_Exchange":
         if hello.cluster_id != self.cluster_id or hello.store_id not in ("", self.journal.store_id):
@@ -161,7 +162,8 @@ class _Exchange:
         return reply
 
     def _receive(self, piece: pb.Write, data: Data) -> None:
-        expected, end, block = self._due(), piece.end, written_block(piece, data, self.lent)
+        expected, end = self._due(), piece.end
+        block = written_block(piece, data, self.lent, self._shard.store.device)
         if 0 < piece.sequence < expected and not self._write:
             return
         if piece.sequence != expected:
@@ -237,7 +239,7 @@ class _Exchange:
                 reply, encoder, carried = self._reply(), Encoder(), 0
 
     def _start(self, read: pb.Read, data: Data) -> Arrays | Error:
-        block, room = read_block(read, data, self.lent)
+        block, room = read_block(read, data, self.lent, self._shard.store.device)
         try:
             return start_read(self._shard.store, read, block, room)
         except Error as error:

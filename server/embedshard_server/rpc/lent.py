@@ -4,10 +4,12 @@ import fcntl
 import functools
 import mmap
 import os
+from contextlib import ExitStack
 
 from embedshard.errors import Full, ProtocolError
 from embedshard.limits import SEGMENT_BYTES, SEGMENTS
 from embedshard.wire import memfd
+from embedshard_server.devices.base import Device
 
 
 @functools.cache
@@ -22,11 +24,16 @@ class Lent:
 
     def __init__(self) -> None:
         self._views: dict[int, memoryview] = {}
+        self._pinned: set[int] = set()  # slots
+        self._pins = ExitStack()
 
     def map(self, slot: int, descriptor: int) -> None:
         """Put a segment in the place of the slot's last one. `Full` tells the client to go back to gRPC."""
         if slot >= SEGMENTS:
             raise ProtocolError(f"a segment's slot must be below {SEGMENTS}, not {slot}")
+        # A client frees the pages of idle segments to make room for a new one, and does not say which.
+        # Pinned pages would stay in memory, so all are unpinned, and those still in use are pinned again.
+        self.unpin()
         try:
             plain = os.fstat(descriptor).st_dev == _plain_memory()
             if not plain or not fcntl.fcntl(descriptor, memfd.GET_SEALS) & memfd.SEAL_SHRINK:
@@ -42,3 +49,14 @@ class Lent:
         if whole is None or start + size > len(whole):
             raise ProtocolError(f"segment {slot} has no {size} bytes at offset {start}")
         return whole[start : start + size]
+
+    def pin(self, slot: int, device: Device) -> None:
+        """Let the device write rows straight into a mapped segment, until `unpin`."""
+        if slot not in self._pinned:
+            self._pins.enter_context(device.pinning(self._views[slot]))
+            self._pinned.add(slot)
+
+    def unpin(self) -> None:
+        """Wait for the rows that are on their way into any segment, and unpin all. Call it when the stream ends."""
+        self._pinned.clear()
+        self._pins.close()

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from embedshard.errors import InvalidArgument, ProtocolError
+from embedshard.errors import Error, InvalidArgument, ProtocolError
 from embedshard.limits import BLOCK_BYTES, BLOCK_ROWS
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire.bfloat16 import narrow_in_place, widen
 from embedshard.wire.framing import Data
 from embedshard.wire.messages import MISSING
+from embedshard_server.devices.base import SMALL_BYTES, Device
 from embedshard_server.rpc.lent import Lent
 from embedshard_server.store.blocks import Block
 from embedshard_server.store.changes import changes
@@ -22,7 +23,7 @@ _LARGEST_BLOCK = 8 * BLOCK_ROWS + BLOCK_BYTES
 Arrays = Callable[[], Sequence[Any]]
 
 
-def written_block(write: pb.Write, data: Data, lent: Lent) -> Block:
+def written_block(write: pb.Write, data: Data, lent: Lent, device: Device) -> Block:
     """With its values in full, in memory that the client cannot reach."""
     message = write.block
     if write.HasField("place"):
@@ -37,7 +38,13 @@ def written_block(write: pb.Write, data: Data, lent: Lent) -> Block:
         ids, values = whole[:size], whole[size:]
     else:
         return Block(message.tables, message.counts, message.rates, data.take(message.size))
-    own = np.empty(len(ids) + len(values) * (1 + message.bfloat16), np.uint8)
+    size = len(ids) + len(values) * (1 + message.bfloat16)
+    # The checks, the log and the upload all use this one copy. A small message's values go with their launch instead.
+    own = (
+        device.host_buffer(size)
+        if size >= SMALL_BYTES or write.HasField("place")
+        else np.empty(size, np.uint8)
+    )
     own[: len(ids)] = ids
     if not message.bfloat16:
         own[len(ids) :] = values
@@ -48,7 +55,7 @@ def written_block(write: pb.Write, data: Data, lent: Lent) -> Block:
     return Block(message.tables, message.counts, message.rates, own.data)
 
 
-def read_block(read: pb.Read, data: Data, lent: Lent) -> tuple[Block, memoryview | None]:
+def read_block(read: pb.Read, data: Data, lent: Lent, device: Device) -> tuple[Block, memoryview | None]:
     """Its ids, and the room for its result if that is to go into a segment."""
     message = read.block
     if read.kind not in (pb.Read.ROWS, pb.Read.CONTAINS, pb.Read.CHANGES) or read.missing not in _MISSING:
@@ -59,7 +66,9 @@ def read_block(read: pb.Read, data: Data, lent: Lent) -> tuple[Block, memoryview
     if message.size > _LARGEST_BLOCK or place.rows % 8:
         raise ProtocolError(f"read {read.ticket} is too large, or the room for its result is not aligned")
     ids = lent.view(place.segment, place.ids, message.size).tobytes()
-    return Block(message.tables, message.counts, b"", ids), lent.view(place.segment, place.rows, place.size)
+    room = lent.view(place.segment, place.rows, place.size)
+    lent.pin(place.segment, device)
+    return Block(message.tables, message.counts, b"", ids), room
 
 
 def start_read(store: Store, read: pb.Read, block: Block, room: memoryview | None) -> Arrays:
@@ -78,7 +87,12 @@ def start_read(store: Store, read: pb.Read, block: Block, room: memoryview | Non
         return lambda: _put([*first, *(narrow_in_place(wait()) for wait in waits)], room)
     if room is not None and first:
         room = room[sum(array.nbytes for array in _put(first, room)) :]
-    waits = store.lookup(block, _MISSING[read.missing], room)
+    try:
+        waits = store.lookup(block, _MISSING[read.missing], room)
+    except Error:
+        if room is not None:  # the rows of the block's first tables must not land there after the refusal
+            store.device.synchronize()
+        raise
     return lambda: first + [wait() for wait in waits]
 
 

@@ -12,6 +12,7 @@ from embedshard.arrays import Ids, Values, address_of
 from embedshard.compiled import compiled, pointer
 from embedshard.errors import Error, Full, InvalidArgument, NotFound, Replaced
 from embedshard.limits import LARGEST_VALUE
+from embedshard_server.devices.base import SMALL_BYTES
 from embedshard_server.store.blocks import Block, check_ids, check_values, split
 from embedshard_server.store.index import Numbers
 from embedshard_server.store.plan import Plan
@@ -111,7 +112,8 @@ def _blocks(store: Store, held: Sequence[_Held], size: int, divisor: int) -> Ite
     runs, left = _runs(np.array(sources), tables, counts, plan.row_bytes)
     while True:
         room = min(left, plan.most_rows)
-        data = np.empty(room * (8 + plan.row_bytes), np.uint8)
+        needed = room * (8 + plan.row_bytes)
+        data = store.device.host_buffer(needed) if needed >= SMALL_BYTES else np.empty(needed, np.uint8)
         ids, values = (
             np.ndarray(room, np.int64, data),
             np.ndarray((room, plan.width), plan.real, data, 8 * room),

@@ -120,7 +120,7 @@ class Store:
     def install(self, entries: Iterable[Entry], last_table_id: int = 0) -> None:
         """Make these the tables. The rows of all others, and of earlier epochs, are freed.
 
-        `last_table_id` is the highest id that any table has had. A family stays for as long as it has a table or a promise.
+        `last_table_id` is the highest id that any table has had. A family stays while it has a table or a promise.
         """
         wanted = {entry.id: entry for entry in entries}
         changed = [(entry, self.prepare(entry)) for entry in self.changes(wanted.values())]

@@ -137,6 +137,7 @@ class Write:
             governed.finish()
         if self.kind == Kind.DELETE:
             store.memory.shrink({part.section.family for part, _, _ in self._located})
+        store.device.submit()
 
     def _follow_catalog(self) -> None:
         """It may have changed since the blocks were added."""
