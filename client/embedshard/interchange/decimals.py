@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import sys
 from typing import Any
 
 import numpy as np
+from llvmlite import binding
 from numba import types
 from numpy import uint64
 from numpy.typing import NDArray
@@ -52,6 +54,12 @@ def print_lines(heads: list[bytes], rows: Values) -> Any:
 @functools.cache
 def _c_locale() -> int:
     """So that the decimal point is a point, whatever locale the program has set."""
+    if sys.platform == "win32":
+        # Both functions must come from one C runtime, and a process may have several.
+        runtime = ctypes.cdll.ucrtbase
+        binding.add_symbol("strtod_l", ctypes.cast(runtime._strtod_l, ctypes.c_void_p).value)
+        runtime._create_locale.restype = ctypes.c_void_p
+        return runtime._create_locale(0, b"C")  # 0 is LC_ALL
     newlocale = ctypes.CDLL(None).newlocale
     newlocale.restype = ctypes.c_void_p
     return newlocale(0, b"C", None)
