@@ -2,6 +2,7 @@ import time
 from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
@@ -15,6 +16,7 @@ from embedshard_server.health_protocol import (
     HealthCheckRequest,
     check_health,
 )
+from embedshard_server.rpc.health import CAPACITY
 from embedshard_server.rpc.shard import Shard
 from tests.cli.processes import python, read_until
 
@@ -109,3 +111,28 @@ def test_reflection_describes_the_standard_messages(server):
         assert [(f.name, f.number, f.type) for f in own.field] == [
             (f.name, f.number, f.type) for f in other.field
         ]
+
+
+def test_a_full_shard_is_named_and_stays_in_service(embedshard, devices):
+    with (
+        es.local(shards=2, devices=devices, memory_budget="4MiB", token="sesame") as server,
+        es.connect(server.address, token="sesame") as client,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        command = ["health", "--address", server.address, "--timeout", 60]
+        assert embedshard(*command) == (0, "ready\n", "")
+        assert check_health(channel, CAPACITY, 60) == (True, [])
+        table = client.create_table("t", 64, optimizer=es.SGD(lr=1))
+        with pytest.raises(es.Full):
+            for start in range(0, 10**6, 1000):
+                table.assign(np.arange(start, start + 1000), np.ones((1000, 64), np.float32))
+        with pytest.raises(es.Full):  # now on both shards
+            table.assign(np.arange(-20_000, 0), np.ones((20_000, 64), np.float32))
+        assert check_health(channel, "", 60) == (True, ["0", "1"])
+        assert check_health(channel, SERVICE.full_name, 60) == (True, ["0"])
+        assert check_health(channel, CAPACITY, 60) == (False, ["0", "1"])
+        status, output, errors = embedshard(*command)
+        assert (status, output) == (0, "ready\n")
+        assert "shard 0 is full" in errors and "shard 1 is full" in errors
+        client.drop_table("t")
+        assert check_health(channel, CAPACITY, 60) == (True, [])
