@@ -283,3 +283,18 @@ def test_pruning_counts_for_each_own_table_and_leaves_other_jobs_alone(place, op
     assert [list(checkpoint.own_tables) for checkpoint in place.listed()[:2]] == [["a", "b"], ["b"]]
     assert names(place.prune(2, opened)) == deleted
     assert len(place.listed()) == 8 - len(deleted)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_two_real_servers_race_for_one_name(connect, folder, overwrite):
+    clients = [connect(1), connect(2)]
+    for number, client in enumerate(clients):
+        client.create_table("t", 1).assign(range(100), [[number]] * 100)
+    with ThreadPoolExecutor(2) as threads:
+        for round_number in range(10):
+            name = f"c{round_number}"
+            calls = [threads.submit(client.checkpoint, name, overwrite=overwrite) for client in clients]
+            errors = [call.exception() for call in calls]
+            assert sorted(isinstance(error, es.Conflict) for error in errors) == [False, not overwrite]
+            (winner,) = set(es.open_checkpoint(folder / name).table("t").lookup(range(100)).ravel())
+            assert errors[int(winner)] is None and len(list((folder / name).iterdir())) == 2
