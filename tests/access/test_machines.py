@@ -110,7 +110,7 @@ def test_shards_refuse_a_read_only_token_all_else_and_log_nothing(pair, rank):
     def stored():
         return {path: hash(path.read_bytes()) for path in (pair.folder / f"data-{rank}").rglob("log-*")}
 
-    reading = {"GetCluster", "GetStatus", "GetCatalog", "Lookup", "Scan", "Exchange"}
+    reading = {"GetCluster", "GetStatus", "GetCatalog", "Lookup", "Scan", "Export", "Exchange"}
     with RawShard(pair.peers[rank], READER) as shard, RawShard(pair.peers[rank], FULL) as full:
         ids, table = shard.own_ids(1), shard.table("t")
         with RawStream(full, writer="trainer") as trainer:

@@ -98,7 +98,7 @@ class SavedTable:
         if len(absent := (positions < 0).nonzero()[0]):
             if code == pb.MISSING_ERROR:
                 raise NotFound(f"table {self.name!r} has no row for id {flat[absent[0]]}")
-            rows[absent] = 0 if code == pb.MISSING_ZEROS else _first_values(self.spec, flat[absent])
+            rows[absent] = 0 if code == pb.MISSING_ZEROS else first_values(self.spec, flat[absent])
         self._index.read(positions, rows)
         return output.finish()
 
@@ -152,8 +152,8 @@ class SavedTable:
                 yield read, rows
 
 
-def _first_values(spec: TableSpec, ids: Ids) -> Values:
-    """From the kernel that shards use, which is loaded only now."""
+def first_values(spec: TableSpec, ids: Ids) -> Values:
+    """The rows of ids that were never written, from the kernel that shards use, which is loaded only now."""
     from embedshard_server.kernels import for_cpu, initializers, loops
     from embedshard_server.kernels.optimizers import NO_OPTIMIZER
     from embedshard_server.kernels.variant import Variant

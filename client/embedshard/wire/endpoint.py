@@ -192,6 +192,14 @@ class Endpoint:
         start: Any = self._channel.stream_stream(_EXCHANGE)
         return start(requests, timeout=timeout, metadata=self._metadata)
 
+    def replies(self, method: str, request: Any) -> Any:
+        """Start a call that has a stream of replies and no deadline. The caller iterates over it, or cancels it."""
+        reply = GetMessageClass(SERVICE.methods_by_name[method].output_type)
+        start: Any = self._channel.unary_stream(
+            f"/{SERVICE.full_name}/{method}", type(request).SerializeToString, reply.FromString
+        )
+        return start(request, metadata=self._metadata)
+
     def answered(self) -> None:
         self._trouble, self._closed_since, self._hopeless = "", None, _HOPELESS
         self._starting = False

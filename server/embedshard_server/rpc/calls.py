@@ -1,6 +1,7 @@
 """Has the guard admit each call, times it, counts refusals, and puts a deadline on waits for its client."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any
 
 import grpc
@@ -39,6 +40,8 @@ class CallWatch(grpc.ServerInterceptor):
                     requests = _decoded(requests, handler.request_deserializer, context)
                 if seat and handler.unary_unary:
                     yield _answer(name, handler.unary_unary, next(requests, None), context, seat)
+                elif seat and handler.unary_stream:
+                    yield from _answers(name, handler.unary_stream, next(requests, None), context, seat)
                 else:  # reflection is brief, so all of its time counts as a wait for the client
                     yield from handler.stream_stream(requests, context)
             finally:
@@ -74,3 +77,12 @@ def _answer(name: str, method: Any, request: Any, context: Any, seat: Seat) -> A
     finally:
         seat.finish(name)
         seat.sending = True
+
+
+def _answers(name: str, method: Any, request: Any, context: Any, seat: Seat) -> Iterator[bytes]:
+    with closing(_answer(name, method, request, context, seat)) as replies:
+        seat.resume()
+        for reply in replies:
+            seat.send(len(reply))
+            yield reply
+            seat.resume()

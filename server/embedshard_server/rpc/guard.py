@@ -21,7 +21,7 @@ writable = ContextVar("writable", default=False)
 caller = ContextVar("caller", default="the server itself")
 
 # All that a read-only token may call. CreateTable and Exchange refuse the rest of what they do themselves.
-_READING = {"GetCluster", "GetStatus", "GetCatalog", "CreateTable", "Lookup", "Scan", "Exchange"}
+_READING = {"GetCluster", "GetStatus", "GetCatalog", "CreateTable", "Lookup", "Scan", "Export", "Exchange"}
 _FOR_READERS = {CHECK, *(f"/{SERVICE.full_name}/{name}" for name in _READING)} | {
     f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ("v1", "v1alpha")
 }

@@ -23,6 +23,7 @@ from embedshard_server.rpc.catalog import check_same
 from embedshard_server.rpc.checkpoints import Checkpoints
 from embedshard_server.rpc.duplex import Duplex
 from embedshard_server.rpc.exchange import OTHER_SHARD, Exchanges
+from embedshard_server.rpc.exports import Exports
 from embedshard_server.rpc.gateway import Gateway
 from embedshard_server.rpc.guard import Guard, caller, writable
 from embedshard_server.rpc.jobs import Jobs
@@ -39,7 +40,9 @@ class Service:
         jobs: Jobs,
         guard: Guard,
         roster: Roster,
+        exports: Exports,
     ) -> None:
+        self._exports = exports
         self._guard, self._roster = guard, roster
         self._checkpoints, self._jobs = checkpoints, jobs
         self._cluster = cluster
@@ -82,6 +85,7 @@ class Service:
         }
         handlers = {name: self._unary(name, method) for name, method in unary.items()}
         handlers["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
+        handlers["Export"] = grpc.unary_stream_rpc_method_handler(self._export, pb.ExportRequest.FromString)
         return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
     def _passed_on(self, name: str) -> Callable[[Any], Any]:
@@ -104,20 +108,25 @@ class Service:
     def _unary(self, name: str, method: Callable[[Any], Any]) -> Any:
         def handle(request: Any, context: grpc.ServicerContext) -> bytes:
             with self._guarded(context):
-                if name != "GetIdentity":
-                    self._roster.check()
-                if dict(context.invocation_metadata()).get(CLUSTER_KEY) not in (
-                    None,
-                    self._cluster.cluster_id,
-                ):
-                    raise StateLost(OTHER_SHARD)
-                # Give up on other shards before the caller gives up on this one, so that it hears who is to blame.
-                deadline.set(time.monotonic() + 0.8 * context.time_remaining())
+                self._admit(name, context)
                 reply = method(request)
             return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
         request_type = GetMessageClass(SERVICE.methods_by_name[name].input_type)
         return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString)
+
+    def _admit(self, name: str, context: grpc.ServicerContext) -> None:
+        if name != "GetIdentity":
+            self._roster.check()
+        if dict(context.invocation_metadata()).get(CLUSTER_KEY) not in (None, self._cluster.cluster_id):
+            raise StateLost(OTHER_SHARD)
+        # Give up on other shards before the caller gives up on this one, so that it hears who is to blame.
+        deadline.set(time.monotonic() + 0.8 * context.time_remaining())
+
+    def _export(self, request: pb.ExportRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
+        with self._guarded(context):
+            self._admit("Export", context)
+            yield from self._exports.serve(request)
 
     def _exchange(self, _requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         with self._guarded(context):

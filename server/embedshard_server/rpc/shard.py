@@ -34,6 +34,7 @@ from embedshard_server.rpc.catalog import Catalog
 from embedshard_server.rpc.checkpoints import Checkpoints
 from embedshard_server.rpc.door import Door
 from embedshard_server.rpc.exchange import Exchanges
+from embedshard_server.rpc.exports import Exports
 from embedshard_server.rpc.guard import Guard
 from embedshard_server.rpc.health import health_handler, reflection_pool
 from embedshard_server.rpc.intake import Intake
@@ -135,7 +136,8 @@ class Shard:
             self._state, catalog, peers, self._checkpoint_folder, probe=bool(config.peers)
         )
         jobs = Jobs(self._state, checkpoints.work, catalog.waits)
-        service = Service(cluster, exchanges, peers, checkpoints, jobs, self._guard, roster)
+        exports = Exports(store, catalog, config.data_dir)
+        service = Service(cluster, exchanges, peers, checkpoints, jobs, self._guard, roster, exports)
         neighbours = [peers[shard] for shard in config.neighbours if shard != config.index]
         health = health_handler(config.index, self._state.is_full, neighbours)
         self._server.add_generic_rpc_handlers([service.handler(), health])

@@ -112,6 +112,11 @@ class Capture:
                     self._add_counters(table.id, counters.export())
         captures.append(self)
 
+    @property
+    def backlog(self) -> int:
+        """The bytes of the pages that wait in memory to be read."""
+        return self._backlog
+
     def pages(self) -> Iterator[Page]:
         while True:
             if not self._ready:
