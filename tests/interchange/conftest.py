@@ -8,8 +8,10 @@ from tests.contents import state
 @pytest.fixture
 def small_pieces(monkeypatch):
     """So that small files span many pieces."""
-    for module in ("source", "listing", "text"):
+    for module in ("source", "spool", "text"):
         monkeypatch.setattr(f"embedshard.interchange.{module}.PIECE_BYTES", 512)
+    monkeypatch.setattr("embedshard.interchange.listing._IDS_AT_ONCE", 16)
+    monkeypatch.setattr("embedshard.interchange.spool._RUN_PIECES", 2)
     monkeypatch.setattr("embedshard.interchange.words._ROWS_AT_ONCE", 1)
 
 

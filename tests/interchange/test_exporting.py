@@ -2,13 +2,14 @@
 
 import errno
 import os
+import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import embedshard as es
-from tests.interchange.samples import import_words
 
 
 @pytest.fixture
@@ -57,12 +58,6 @@ def test_an_interrupt_or_a_full_disk_leaves_the_earlier_file_alone(client, fille
     assert os.listdir() == ["out"] and Path("out").read_text() == "mine"
 
 
-def test_an_export_never_mixes_a_table_with_its_replacement(client, filled):
-    with pytest.raises(es.Replaced, match="meanwhile"):
-        client.export_table(filled, "out.npy", progress=lambda _: import_words(client, filled, ["a"]))
-    assert os.listdir() == ["words.npz"]
-
-
 def test_npy_refuses_ids_with_gaps_and_arrays_beyond_the_disk(client, filled, new_table):
     client.table(filled).delete([7])
     with pytest.raises(es.InvalidArgument, match=r"none for id 7; export to \.npz"):
@@ -80,3 +75,11 @@ def test_a_missing_table_or_folder_and_a_special_file_are_refused(client, filled
         client.export_table(filled, "nowhere/out.npy")
     with pytest.raises(es.InvalidArgument, match="not a plain file"):
         client.export_table(filled, "pipe.npy", overwrite=True)
+
+
+def test_no_folder_is_opened_on_windows(client, filled, monkeypatch):
+    synced = []
+    monkeypatch.setattr("embedshard.interchange.exporting.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(stat.S_ISDIR(os.fstat(file).st_mode)))
+    client.export_table(filled, "out.npy")
+    assert synced == [False]

@@ -112,7 +112,7 @@ def tensors_of(listing: Listing, dtype: np.dtype[Any]) -> dict[str, Tensor]:
     count = listing.count
     tensors = {
         "ids": Tensor((count,), np.dtype(np.int64), listing.ids()),
-        "rows": Tensor((count, listing.spec.width), dtype, (rows for _, rows in listing.rows())),
+        "rows": Tensor((count, listing.spec.width), dtype, listing.rows()),
     }
     if listing.with_words:
         for name, spool in ("word_lengths", listing.word_lengths), ("word_bytes", listing.word_bytes):

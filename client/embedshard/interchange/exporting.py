@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,10 +11,13 @@ from typing import IO, TYPE_CHECKING, Any
 
 from embedshard.errors import Conflict, InvalidArgument, Replaced, StorageError
 from embedshard.interchange import formats
+from embedshard.interchange.download import Pages, download
 from embedshard.interchange.importing import naming, pinned
-from embedshard.interchange.listing import Listing
+from embedshard.interchange.listing import Listing, Vocabulary
 from embedshard.interchange.progress import Report, reporter
+from embedshard.interchange.words import stored_words
 from embedshard.limits import check_name
+from embedshard.spec import TableSpec
 from embedshard.wire import embedshard_pb2 as pb
 
 if TYPE_CHECKING:
@@ -44,24 +48,37 @@ def export_table(
         report = stack.enter_context(reporter(progress, f"Exporting {name}"))
         file = stack.enter_context(_new_file(path, overwrite))
 
+        shown = 0.0
+
+        def advance(done: float) -> None:
+            """The bar does not go back when the download begins again."""
+            nonlocal shown
+            report(shown := max(shown, done))
+
         def after_piece(done: float) -> None:
             _start_writeback(file)
-            report(done)
+            advance(0.5 + done / 2)
 
-        listing = Listing(table, format, path.parent, stack, after_piece)
+        def take(pages: Pages) -> Listing:
+            with ExitStack() as attempt:
+                listing = Listing(table.spec, format, path.parent, attempt, after_piece)
+                listing.fill(pages, vocabulary, skip_wordless)
+                stack.push(attempt.pop_all())
+            return listing
+
+        needs_words = format in formats.TEXT and not numeric_ids
+        if needs_words and not words and (skip_wordless or len(table)):
+            raise _no_words(name)
+        if format == "npy":
+            _check_room(table.spec, path.parent)
         try:
-            if format == "npy":
-                listing.add_range()
-            else:
-                if words and (skip_wordless or not numeric_ids):
-                    listing.add_words(words[0])
-                if not skip_wordless:
-                    listing.add_the_rest()
+            by_words = words and format != "npy" and (skip_wordless or not numeric_ids)
+            vocabulary = Vocabulary(stored_words(words[0]) if by_words else [], path.parent, stack)
+            listing = download(client._connection, table._known, take, lambda done: advance(done / 2))
             if numeric_ids:
                 listing.with_words = 0
-            elif format in formats.TEXT:
-                _check_words(listing, skip_wordless and not words)
-            _check_room(listing, path.parent)
+            elif needs_words:
+                _check_words(listing)
             module.write(file, listing)
         except Replaced as error:
             raise Replaced(f"a restore or an import replaced table {name!r} meanwhile; try again") from error
@@ -69,11 +86,13 @@ def export_table(
     return listing.count
 
 
-def _check_words(listing: Listing, all_skipped: bool) -> None:
-    if all_skipped or (listing.count and not listing.with_words):
-        raise InvalidArgument(
-            f"table {listing.spec.name!r} has no words; set numeric_ids to begin each line with its id"
-        )
+def _no_words(name: str) -> InvalidArgument:
+    return InvalidArgument(f"table {name!r} has no words; set numeric_ids to begin each line with its id")
+
+
+def _check_words(listing: Listing) -> None:
+    if listing.count and not listing.with_words:
+        raise _no_words(listing.spec.name)
     if wordless := listing.count - listing.with_words:
         raise InvalidArgument(
             f"{wordless:,} of the {listing.count:,} rows of table {listing.spec.name!r} have no word; set "
@@ -81,12 +100,12 @@ def _check_words(listing: Listing, all_skipped: bool) -> None:
         )
 
 
-def _check_room(listing: Listing, folder: Path) -> None:
-    """A table with `rows` set can stand for an array far larger than what it stores."""
-    least, disk = 2 * listing.count * listing.spec.width, shutil.disk_usage(folder)
-    if listing.format == "npy" and disk.total and least > disk.free:
+def _check_room(spec: TableSpec, folder: Path) -> None:
+    """In a .npy file, a table with `rows` set can stand for an array far larger than what it stores."""
+    least, disk = 2 * (spec.rows or 0) * spec.width, shutil.disk_usage(folder)
+    if disk.total and least > disk.free:
         raise StorageError(
-            f"{listing.count:,} rows take {least:,} bytes or more, and the disk has {disk.free:,} free; "
+            f"{spec.rows:,} rows take {least:,} bytes or more, and the disk has {disk.free:,} free; "
             "the other formats hold only the rows that are stored"
         )
 
@@ -109,13 +128,18 @@ def _new_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
             partial.replace(path)
         else:
             _place_if_free(partial, path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    if sys.platform != "win32":  # Windows cannot open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _start_writeback(file: IO[bytes]) -> None:
