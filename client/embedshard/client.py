@@ -52,7 +52,8 @@ def connect(
 
     `token` defaults to `EMBEDSHARD_TOKEN`, or else the contents of `EMBEDSHARD_TOKEN_FILE`. `tls` is a `Tls`, True
     for the system's certificate authorities, the path of one's certificate, `grpc.ChannelCredentials`, or False; it
-    defaults to `EMBEDSHARD_TLS_CA`, `_CERT` and `_KEY`. `timeout` bounds, in seconds, every wait for a shard.
+    defaults to `EMBEDSHARD_TLS_CA`, `_CERT` and `_KEY`. `timeout` bounds, in seconds, every wait for a shard,
+    also for a server that is still starting.
     With a `group`, every push is this worker's part of a step that all the group's ranks take together.
     `transport` "auto" uses shared memory with shards on this host, and gRPC with the others. `wire_dtype="bfloat16"`
     rounds looked-up rows and merged gradients to 16 bits on their way, except those of float64 tables.
@@ -253,7 +254,8 @@ class Client:
     ) -> int:
         """Write a table's rows, ids and words to a file, which appears whole or not at all. Returns the row count.
 
-        It holds this client's pushes so far, and no optimizer state. Other clients go on meanwhile.
+        It holds one moment of the table, with exactly this client's pushes so far, and no optimizer state. Other
+        clients go on meanwhile.
         """
         from embedshard.interchange.exporting import export_table
 

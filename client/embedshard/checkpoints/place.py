@@ -103,7 +103,7 @@ class Place:
 
     def read(self, folder: str, file: stored.File, fetch: Fetch | None = None) -> bytes | memoryview:
         """A file that a manifest in `folder` lists, once it is found to be just that file."""
-        if file.path.startswith("/") or ".." in file.path.split("/"):
+        if file.path.startswith("/") or ".." in re.split(r"[/\\]", file.path):
             raise StorageError(f"{self.shown(folder, file.path)} lies outside its checkpoint; {self.advice}")
         with self.trying("read", folder, file.path):
             path = self.path(folder, file.path)

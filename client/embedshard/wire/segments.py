@@ -38,6 +38,7 @@ class Segment:
         """Free the memory now, though shards keep it mapped until its slot has another segment.
 
         Where the system cannot do that, as under gVisor, the memory is freed when the last process unmaps it.
+        Never use the segment again: a shard's GPU may still write to the old pages, which it has pinned.
         """
         with suppress(OSError):
             self._memory.madvise(mmap.MADV_REMOVE)
