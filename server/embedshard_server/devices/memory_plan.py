@@ -15,7 +15,7 @@ _SHARD_BYTES = 192 * _MIB
 _MAPPED_BYTES = {"RLIMIT_DATA": 480 * _MIB, "RLIMIT_AS": 1056 * _MIB}
 _GRPC_STACK_BYTES = 8 * _MIB * min(os.cpu_count() or 1, 16)  # gRPC starts a thread for each core
 _CUDA_BYTES = 512 * _MIB  # an allowance for the driver, the compiler and pinned buffers
-_FILE_BYTES = 128 * _MIB  # buffers for the files of snapshots and restores; a small shard fills fewer
+_BUFFER_BYTES = 192 * _MIB  # for gRPC's messages and the files of snapshots; a small shard fills fewer
 _LEAST_ROOM = 16 * _MIB
 
 
@@ -38,7 +38,7 @@ def plan_memory(sharers: int, budget: int | None = None, *, on_gpu: bool = False
             f"there is too little memory for {sharers} shard(s): {cause}, and each shard needs "
             f"{format_size(_LEAST_ROOM - room)} more; allow more memory, or start fewer shards"
         )
-    room -= min(_FILE_BYTES, room // 4)
+    room -= min(_BUFFER_BYTES, room // 3)
     default, largest = room * 3 // 4, room * 15 // 16 // _MIB * _MIB
     if budget and budget > largest:
         raise InvalidArgument(
