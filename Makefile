@@ -9,8 +9,8 @@ TOOLS := .venv-tools
 CONDA ?= micromamba
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test soak soak-together soak-large fuzz lint bench gpu-check protos docs clean
-.PHONY: compose-check image-check kubernetes-check grpcurl-check namespaces-check crowd-check
+.PHONY: demo test soak soak-together soak-large fuzz lint bench gpu-check protos docs pins clean
+.PHONY: docker-check compose-check kubernetes-check grpcurl-check namespaces-check crowd-check
 
 # cuda12 or cuda13, whichever suits this machine's driver and cards, or nothing if it has none or ARGS needs none.
 NEEDS_NO_GPU = $(findstring --devices cpu,$(subst =, ,$(ARGS)))$(filter --address%,$(ARGS))
@@ -44,10 +44,11 @@ fuzz: $(TEST_ENV)/installed
 compose-check kubernetes-check grpcurl-check: %-check: $(TEST_ENV)/installed $(TOOLS)/installed
 	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(TEST_ENV)/bin/python -m pytest -q tests/deploy/check_$*.py $(ARGS)
 
-# image-check and namespaces-check need root.
-image-check: $(TEST_ENV)/installed
-	$(TEST_ENV)/bin/python -m pytest -q tests/deploy/check_image.py $(ARGS)
+# Needs a Docker engine with Compose. On this side of the published port, it needs only the client.
+docker-check: $(DEMO_ENV)/installed
+	$(DEMO_ENV)/bin/python -m tests.deploy.docker
 
+# namespaces-check needs root.
 namespaces-check crowd-check: %-check: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/python -m tests.deploy.$* $(ARGS)
 
@@ -72,6 +73,15 @@ protos: $(TEST_ENV)/installed
 
 docs: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/python docs/generate.py
+
+# The image's versions: the newest that pyproject.toml allows, for the Python and the C library of the Dockerfile's base.
+pins: $(TEST_ENV)/installed
+	$(TEST_ENV)/bin/python $(PIP) uv
+	for cuda in cuda12 cuda13; do \
+		$(TEST_ENV)/bin/uv pip compile pyproject.toml --extra=$$cuda --extra=jax --extra=parquet --extra=s3 --extra=torch \
+			--python-version=3.11 --python-platform=x86_64-manylinux_2_36 --upgrade --quiet --no-annotate \
+			--custom-compile-command='make pins' --output-file=deploy/pins/$$cuda.txt || exit; \
+	done
 
 # numba keeps compiled code in __pycache__. The environments stay.
 clean:

@@ -4,14 +4,15 @@ services:
     build:
       args:
         EXTRAS: s3,${EMBEDSHARD_CUDA:-cuda13}  # cuda12 for a driver of CUDA 12
+    # The probe fails if the container has no GPU, so the server never falls back to the CPU.
     # A data folder keeps its number of shards, so convert it first, or some GPUs would get none.
     entrypoint:
       - sh
       - -ec
       - |
-        if [ "$$*" = serve ]; then
-          shards=$${EMBEDSHARD_SHARDS:-$$(python -m embedshard_server.gpu_probe)}
-          if [ -e "$$EMBEDSHARD_DATA_DIR/cluster.json" ]; then embedshard reshard --shards "$$shards"; fi
+        if [ "$$1" = serve ]; then gpus=$$(python -m embedshard_server.gpu_probe); fi
+        if [ "$$*" = serve ] && [ -e "$$EMBEDSHARD_DATA_DIR/cluster.json" ]; then
+          embedshard reshard --shards "$${EMBEDSHARD_SHARDS:-$$gpus}"
         fi
         exec embedshard "$$@"
       - embedshard  # the script's name; the command follows

@@ -2,20 +2,16 @@
 
 import json
 import os
-import shutil
-import sys
 import urllib.request
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
-from tests.deploy.containers import IMAGE, ROOT, Container, output_of, translated
+from tests.deploy.containers import ROOT, Container, output_of, translated
 from tests.deploy.project import GPU, SERVICES, Project
+from tests.libcuda import build_driver
 
 pytestmark = pytest.mark.timeout(900)
-
-THREE_CARDS = "int cuInit(int flags) { return 0; } int cuDeviceGetCount(int *count) { *count = 3; return 0; }"
 
 
 @pytest.mark.parametrize("gpu", [False, True])
@@ -50,13 +46,13 @@ def test_compose_accepts_the_files(profile, added, gpu):
 
 def test_the_gpu_switch_gives_each_card_a_shard_and_keeps_the_rows(tmp_path):
     """A stand-in for the driver counts three cards, and the shards stay on the CPU."""
-    output_of("cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1", input=THREE_CARDS)
     project = Project(tmp_path)
-    with project.up(GPU, LD_LIBRARY_PATH=str(tmp_path)):  # as a first start; there is nothing to convert
+    build_driver(project.driver / "lib64")
+    with project.up(GPU):  # as a first start; there is nothing to convert
         project.write_rows()
     with project.up():
         project.check_rows(shards=1)
-    with project.up(GPU, LD_LIBRARY_PATH=str(tmp_path)):
+    with project.up(GPU):
         project.check_rows(shards=3)
     with project.up():
         project.check_rows(shards=3)
@@ -81,28 +77,3 @@ def test_prometheus_scrapes_the_server_with_the_read_only_token(tmp_path):
     with project.up(), Container(tmp_path / "prometheus", command, {}, mounts).running() as prometheus:
         project.write_rows()
         prometheus.wait_until(scraped)
-
-
-def test_what_the_dockerfile_installs_serves_the_demo_and_keeps_its_kernels(tmp_path):
-    paths = {"/opt": tmp_path / "opt", "python3": Path(sys.executable).resolve()}
-    for instruction, arguments in IMAGE.steps:
-        if instruction == "COPY":
-            *sources, target = translated(arguments, paths).split()
-            os.makedirs(target, exist_ok=True)
-            for source in (ROOT / source for source in sources):
-                if source.is_dir():
-                    shutil.copytree(
-                        source, target, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
-                    )
-                else:
-                    shutil.copy(source, target)
-        elif instruction == "RUN" and not arguments.startswith("install -d"):  # those become the volumes
-            output_of("sh", "-c", translated(arguments, paths))
-    project = Project(tmp_path, translated(IMAGE.environment["PATH"], paths).partition(":")[0])
-    with project.up():
-        project.write_rows()
-        demo = project.container("demo").run()
-        assert demo.returncode == 0 and "NEAREST" in demo.stdout, demo.stderr
-    with project.up():
-        project.check_rows(shards=1)
-    assert any(project.volumes.glob("cache/numba/*/*.nbc")) and not any(paths["/opt"].rglob("*.nbc"))

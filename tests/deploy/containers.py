@@ -54,16 +54,16 @@ def translated(text, replacements):
 
 
 class Container:
-    """`programs` stands for the image's own. Without them the test environment's run, with its compiled kernels."""
+    """The test environment's programs, with their compiled kernels, stand in for the image's."""
 
-    def __init__(self, folder, command, environment, replacements=None, programs=None):
+    def __init__(self, folder, command, environment, replacements=None):
         replacements = replacements or {}
         self.command, self._replacements, self._folder = command, replacements, folder
         folder.mkdir(parents=True, exist_ok=True)
         self.environment = {name: translated(value, replacements) for name, value in environment.items()}
-        self.environment["PATH"] = f"{programs or PROGRAMS}{os.pathsep}{os.environ['PATH']}"
-        if not programs:
-            self.environment.pop("NUMBA_CACHE_DIR", None)
+        self.environment["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"
+        self.environment["PYTHONPATH"] = f"{ROOT / 'client'}{os.pathsep}{ROOT / 'server'}"
+        self.environment.pop("NUMBA_CACHE_DIR", None)
         if "7400" in replacements:  # the port that the commands take by default
             port = replacements["7400"]
             self.environment |= {"EMBEDSHARD_PORT": str(port), "EMBEDSHARD_ADDRESS": f"127.0.0.1:{port}"}

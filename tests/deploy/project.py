@@ -17,8 +17,9 @@ IDS = np.arange(100)
 class Project:
     """Its volumes are folders. Other containers find the server at 127.0.0.2, and the host at 127.0.0.1."""
 
-    def __init__(self, folder, programs=None):
-        self.volumes, self._folder, self._programs = folder / "volumes", folder, programs
+    def __init__(self, folder):
+        self.volumes, self._folder = folder / "volumes", folder
+        self.driver = folder / "nvidia"  # where Google Kubernetes Engine mounts it
         self.port = port = free_ports(18)
         self.network = {"7400": port, "9400": port + 16, "server": "127.0.0.2"}
         for name in COMPOSE["volumes"]:
@@ -26,12 +27,12 @@ class Project:
 
     def container(self, name, override=None, **variables):
         service = SERVICES[name] | (override or {})
-        replacements = self.mounts(name) | self.network
+        replacements = self.mounts(name) | self.network | {"/usr/local/nvidia": self.driver}
         command = [*service.get("entrypoint", IMAGE.entrypoint), *service.get("command", IMAGE.command)]
         own = {name: value for name, value in service.get("environment", {}).items() if value is not None}
         environment = IMAGE.environment | own | variables
         command = [word.replace("$$", "$") for word in command]
-        return Container(self._folder / name, command, environment, replacements, self._programs)
+        return Container(self._folder / name, command, environment, replacements)
 
     def mounts(self, name):
         pairs = (mount.split(":")[:2] for mount in SERVICES[name]["volumes"])

@@ -1,4 +1,4 @@
-"""The Compose files, as far as they can be checked quickly and with no other program. See also check_compose.py."""
+"""The Compose files, as far as they can be checked quickly and with no other program. `make docker-check` runs them."""
 
 import re
 from pathlib import PurePath
@@ -8,6 +8,7 @@ import pytest
 import embedshard as es
 from tests.deploy.containers import IMAGE, ROOT
 from tests.deploy.project import COMPOSE, GPU, SERVICES, Project
+from tests.libcuda import NO_DEVICE, build_driver
 
 
 def test_services_run_with_their_own_commands_and_variables(tmp_path):
@@ -31,6 +32,26 @@ def test_services_run_with_their_own_commands_and_variables(tmp_path):
 def test_with_the_gpu_file_the_server_still_runs_other_commands(tmp_path):
     done = Project(tmp_path).container("server", GPU | {"command": ["reshard", "--help"]}).run()
     assert done.returncode == 0 and "--shards" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "variables"), [([], {}), ([], {"EMBEDSHARD_SHARDS": "2"}), (["--shards=2"], {})]
+)
+def test_with_the_gpu_file_the_server_does_not_start_without_a_gpu(tmp_path, command, variables):
+    project = Project(tmp_path)
+    build_driver(project.driver / "lib64", status=NO_DEVICE)
+    done = project.container("server", GPU | {"command": ["serve", *command]}, **variables).run()
+    assert done.returncode == 1 and re.fullmatch(
+        r"embedshard: .* needs an NVIDIA GPU.*error 100.*\n", done.stderr
+    )
+    assert not any((project.volumes / "data").iterdir())
+
+
+def test_the_image_finds_a_driver_that_is_mounted_at_usr_local_nvidia(tmp_path):
+    project = Project(tmp_path)
+    build_driver(project.driver / "lib64")
+    done = project.container("server").run(["python", "-m", "embedshard_server.gpu_probe"])
+    assert done.stdout == "3\n", done.stderr
 
 
 def test_all_that_the_server_writes_lies_in_a_volume_that_its_user_owns():
