@@ -258,8 +258,12 @@ def test_gpu_check_starts_no_stage_without_the_device(check_without):
     assert not commands and text.count("not run without the device") == 3
 
 
-def test_needs_that_are_met_are_found_and_one_that_crashes_is_missing():
-    programs = {name: needs.programs("cpu")[name] for name in ("grpcio", "the server", "the device")}
+def test_the_server_meets_its_needs_without_grpcs_health_and_reflection_packages():
+    """Stock PyTorch images lack both."""
+    lacking = "import sys; sys.modules.update(grpc_health=None, grpc_reflection=None); "
+    programs = {
+        name: lacking + needs.programs("cpu")[name] for name in ("grpcio", "the server", "the device")
+    }
     found = needs.find(programs | {"crash": "import os; os._exit(139)"}, gpu_check.environment("cpu"))
     assert found.missing == {"crash": "exit status 139"} and found.versions["grpcio"] == grpc.__version__
 
