@@ -5,11 +5,11 @@ The data is made up: each word and tag belongs to a topic, and a product matches
 """
 
 import argparse
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from running import add_server_options, server_address
 
 import embedshard as es
 
@@ -69,11 +69,9 @@ def train(client: es.Client) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--address", help="a running server's HOST:PORT")
-    address = parser.parse_args().address
-    with ExitStack() as stack:
-        address = address or stack.enter_context(es.local(shards=2)).address
-        train(stack.enter_context(es.connect(address)))
+    add_server_options(parser)
+    with server_address(parser.parse_args()) as address, es.connect(address) as client:
+        train(client)
 
 
 if __name__ == "__main__":

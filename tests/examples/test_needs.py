@@ -28,6 +28,7 @@ def test_a_missing_framework_is_named_with_its_extra(example, monkeypatch, name,
         ("jax_ratings", "a::b::1"),
         ("click_model", "1\ta"),
         ("knowledge_graph", "a\tb\tc"),
+        ("string_bags", None),
     ],
 )
 def test_a_card_without_cupy_is_named_with_its_extra(
@@ -40,4 +41,4 @@ def test_a_card_without_cupy_is_named_with_its_extra(
     with pytest.raises(
         SystemExit, match=r"^.*`pip install '\.\[cuda12\]'`, or run on the CPU with --devices cpu.*$"
     ):
-        run_here(name, data, measure="")
+        run_here(name, *([data] if line else []), measure="")
