@@ -163,17 +163,6 @@ class Endpoint:
                 self.close()
                 self._dial()
 
-    def is_serving(self, timeout: float) -> bool:
-        """Make one health check."""
-        from grpc_health.v1 import health_pb2, health_pb2_grpc
-
-        request = health_pb2.HealthCheckRequest(service=SERVICE.full_name)
-        try:
-            reply = health_pb2_grpc.HealthStub(self._channel).Check(request, timeout=timeout)
-        except grpc.RpcError:
-            return False
-        return bool(reply.status == reply.SERVING)
-
     def belongs_to(self, cluster_id: str, *, restarts: bool) -> None:
         """From now on, have any other cluster at this address refuse the calls."""
         self.restarts = restarts
