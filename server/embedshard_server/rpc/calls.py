@@ -23,9 +23,7 @@ class CallWatch(grpc.ServerInterceptor):
         self._streams, self._guard = streams, guard
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        handler = continuation(handler_call_details)
-        if handler is None:
-            return None
+        handler: Any = continuation(handler_call_details) or grpc.stream_stream_rpc_method_handler(_unknown)
         service, _, method = handler_call_details.method.removeprefix("/").partition("/")
         # Callers choose the name, and only those of our own methods are few.
         name = method if service == SERVICE.full_name and method in SERVICE.methods_by_name else "other"
@@ -47,7 +45,7 @@ class CallWatch(grpc.ServerInterceptor):
             finally:
                 if seat:
                     self._streams.leave(seat)
-                if context.code() not in (None, grpc.StatusCode.OK):
+                if context.code() not in (None, grpc.StatusCode.OK, grpc.StatusCode.UNIMPLEMENTED):
                     details = (context.details() or b"").decode(errors="replace")
                     counts.refuse(f"a call ({name})", error_from(context.code().value[0], details))
 
@@ -58,6 +56,11 @@ class CallWatch(grpc.ServerInterceptor):
             return self._guard.admit(method, context)
         except Error as error:
             context.abort(status_code(error), error_text(error))
+
+
+def _unknown(_requests: Iterator[bytes], context: Any) -> Any:
+    """gRPC would give this answer itself, but to every caller, before the guard has seen the call."""
+    context.abort(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
 
 
 def _decoded(requests: Iterator[bytes], decode: Callable[[bytes], Any], context: Any) -> Iterator[Any]:
