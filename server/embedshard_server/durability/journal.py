@@ -61,6 +61,7 @@ class Journal:
     def __init__(self, store: Store, store_id: str) -> None:
         self.store_id = store_id
         self.log = NoLog()
+        self.backlog = 2**63  # bytes that the shard can spare for the log's queue, and for each capture's
         self._store = store
         self._writers: dict[str, Writer] = {}
         # The names of those that have no stream, oldest first: ordinary writers, and then groups.
@@ -155,8 +156,8 @@ class Journal:
     def commit(self, writer: Writer, stream: Stream, write: Write) -> None:
         """Log the writer's next write, and apply it or refuse it."""
         for capture in self._store.captures.copy():
-            capture.wait_for_room()
-        self.log.make_room(write.size)
+            capture.wait_for_room(self.backlog)
+        self.log.make_room(write.size, self.backlog)
         with self._store.lock:
             if writer.stream is not stream:
                 raise Unavailable("a newer stream of this writer has replaced this one")

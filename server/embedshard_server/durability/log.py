@@ -34,7 +34,7 @@ class NoLog:
     appended = durable = weight = 0
     is_full = False  # the disk had no room the last time that the log had to grow
 
-    def make_room(self, size: int) -> None:
+    def make_room(self, size: int, backlog: int = _BACKLOG_BYTES) -> None:
         pass
 
     def append(self, record: stored.LogRecord, data: Sequence[Any] = (), *, essential: bool = False) -> int:
@@ -79,9 +79,12 @@ class Log(NoLog):
         """The log is on disk up to here."""
         return self._writer.synced
 
-    def make_room(self, size: int) -> None:
-        """Do the waiting that an append of this size might need, before the caller takes the store's lock."""
-        if self._promised - self._writer.mark.position > _BACKLOG_BYTES:
+    def make_room(self, size: int, backlog: int = _BACKLOG_BYTES) -> None:
+        """Do the waiting that an append of this size might need, before the caller takes the store's lock.
+
+        `backlog` is the most memory that the shard can spare for queued records.
+        """
+        if self._promised - self._writer.mark.position > min(backlog, _BACKLOG_BYTES):
             self.wait(self.appended)
         if self._free() < _room(size) + self._reserve:
             with suppress(Error):

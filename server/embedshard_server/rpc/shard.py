@@ -94,6 +94,7 @@ class Shard:
             ShardFolder(config.data_dir, config.cluster_id, config.index) if config.data_dir else scratch
         )
         self._state = ShardState(self._store, self._storage)
+        self._state.journal.backlog = memory.backlog
         if self._state.folder:
             history.check_neighbours(self._state.folder, config.neighbours)
         self._snapshots: Snapshots | None = None

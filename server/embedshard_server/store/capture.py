@@ -142,10 +142,13 @@ class Capture:
             self._backlog = 0
             self._drained.notify_all()
 
-    def wait_for_room(self) -> None:
-        """For writers, before they take the store's lock. Storage that stalls ends the capture, not the training."""
+    def wait_for_room(self, backlog: int) -> None:
+        """For writers, before they take the store's lock. Storage that stalls ends the capture, not the training.
+
+        `backlog` is the most memory that the shard can spare for old values.
+        """
         with self._drained:
-            if self._drained.wait_for(lambda: self._backlog < _BACKLOG_BYTES, _PATIENCE):
+            if self._drained.wait_for(lambda: self._backlog < min(backlog, _BACKLOG_BYTES), _PATIENCE):
                 return
         self._failure = StorageError(f"the storage did not keep up with the writes for {_PATIENCE:g} s")
         self.close()
