@@ -113,6 +113,37 @@ def test_of_two_saves_of_one_name_one_wins_whole(servers, monkeypatch, overwrite
     assert saves_with_files(one, "latest") == {winner.id}
 
 
+def test_overwriting_a_damaged_checkpoint_never_empties_the_other_servers(place, monkeypatch):
+    other = CheckpointFolder(place.location)
+    save(place, "latest")
+    place.write("latest", "manifest.json", b"damaged")
+    first, second = begin(place, "latest"), begin(other, "latest")
+    remove = place._remove_files
+
+    def let_the_other_finish(saves):
+        """The lock is free by the first server's last removal."""
+        if isinstance(saves, list) and saves[0][1] == first.id:
+            with pytest.raises(es.StorageError, match="missing"):
+                other.finish(second, overwrite=True)
+        remove(saves)
+
+    monkeypatch.setattr(place, "_remove_files", let_the_other_finish)
+    place.finish(first, overwrite=True)
+    assert_whole(place, first)
+
+
+def test_a_save_can_be_cancelled_until_its_checks_are_over(place):
+    def cancelled():
+        raise es.Unavailable("cancelled")
+
+    save(place, "taken")
+    with pytest.raises(es.Conflict):
+        place.finish(begin(place, "taken"), overwrite=False, commit=cancelled)
+    with pytest.raises(es.Unavailable, match="cancelled"):
+        place.finish(begin(place, "new"), overwrite=False, commit=cancelled)
+    assert names(place.listed()) == ["taken"]
+
+
 def test_deleting_and_pruning_spare_another_servers_unfinished_save(servers):
     one, other = servers
     for remove in (lambda: one.delete("x"), lambda: one.prune(1)):
@@ -281,7 +312,7 @@ def test_pruning_counts_for_each_own_table_and_leaves_other_jobs_alone(place, op
     for name in ("a-0", "b-1", "b-2", "b-3", "a-1", "a-2"):
         save(place, name, own=[name[0]], base=base if name == "a-1" else None)
     assert [list(checkpoint.own_tables) for checkpoint in place.listed()[:2]] == [["a", "b"], ["b"]]
-    assert names(place.prune(2, opened)) == deleted
+    assert names(place.prune(2, dict.fromkeys(opened, 0))) == deleted
     assert len(place.listed()) == 8 - len(deleted)
 
 

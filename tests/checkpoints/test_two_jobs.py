@@ -51,6 +51,18 @@ def test_pruning_spares_the_other_jobs_checkpoints(a, b, connect):
     assert connect(2).prune_checkpoints(keep_last=1) == ["b-0", "a-1"]
 
 
+def test_pruning_spares_another_servers_table_of_the_same_name_unless_it_was_restored_from_it(a, connect):
+    a.client.checkpoint("theirs")
+    client = connect(3)
+    client.create_table("a", **SUMS)
+    for name in ("ours-0", "ours-1"):
+        client.checkpoint(name)
+    assert client.prune_checkpoints(keep_last=1) == ["ours-0"]
+    client.restore("theirs")
+    client.checkpoint("resumed")
+    assert client.prune_checkpoints(keep_last=1) == ["theirs", "ours-1"]
+
+
 @pytest.mark.parametrize("write", ["push", "assign", "delete", "restore"])
 def test_a_resume_refuses_to_roll_back_the_other_jobs_table(a, b, write):
     add(b)

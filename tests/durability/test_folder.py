@@ -1,6 +1,7 @@
 """The data folder as a whole."""
 
 import os
+import resource
 import shutil
 import stat
 
@@ -84,3 +85,15 @@ def test_swapped_shard_folders_are_refused(tmp_path):
     second.rename(first)
     with pytest.raises(es.StorageError, match=f"{first}/shard.json belongs to another shard"):
         opened(first)
+
+
+def test_having_no_descriptor_to_spare_does_not_end_a_shard(path, ending):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with opened(path) as folder:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            with pytest.raises(es.StorageError, match="open files"):
+                folder.update(durable=1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert folder.head.durable == 0

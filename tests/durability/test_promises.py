@@ -28,13 +28,13 @@ def change_catalog(shard, tables=(), restoring=""):
     shard.state.install(pb.Catalog(version=before.version + 1, tables=tables, restoring=restoring))
 
 
-def stage(shard):
+def stage(shard, unwritten=()):
     manifest = SAVED.manifest("base")
     (table,) = tables_to_restore(manifest, ["adam"], JOB)
     table.id, table.epoch = 100, 1
     change_catalog(shard, restoring=JOB)
     shard.state.stage(
-        JOB, stage_part([table], SAVED.whole_chain(manifest, {table.source.table_id}), 0, 1), SAVED
+        JOB, stage_part([table], SAVED.whole_chain(manifest, {table.source.table_id}), 0, 1, unwritten), SAVED
     )
     return table
 
@@ -62,3 +62,41 @@ def test_the_promise_outlasts_a_restart_and_ends_with_the_restore(path, ending):
         else:
             assert fill(shard) > beside_the_promise
             assert not list(path.glob("restore-*"))
+
+
+def test_a_table_that_is_created_under_the_restored_tables_id_takes_none_of_its_room(path):
+    with DurableShard(path) as shard:
+        shard._table_ids = iter([100])
+        shard.create("namesake", 3, es.Adam(mode="dormancy_decay"), dtype="float64")
+        stage(shard)
+        family, rows = (
+            shard.table("namesake").family,
+            len(es.open_checkpoint(SAVED.path("base")).table("adam")),
+        )
+        with pytest.raises(es.Full):
+            for row_id in range(1000):
+                shard.assign({"namesake": ([row_id], np.ones((1, 3)))})
+        assert family._capacity - family.index.stored >= rows
+
+
+def test_a_restore_that_does_not_fit_never_stops_a_start(path, monkeypatch):
+    with DurableShard(path) as shard:
+        stage(shard)
+    monkeypatch.setattr(durable, "device_named", lambda name: open_device(name, budget=100))
+    with DurableShard(path) as shard:
+        change_catalog(shard)
+        assert not list(path.glob("restore-*"))
+
+
+def test_a_table_that_a_restore_takes_for_unwritten_stays_so(path):
+    row = {"other": ([1], np.ones((1, 4)))}
+    with DurableShard(path) as shard:
+        shard.create("other", 4)
+        stage(shard, [shard.table("other").id])
+    with DurableShard(path) as shard:
+        with pytest.raises(es.Unavailable, match="about to replace"):
+            shard.assign(row)
+        change_catalog(shard)
+        shard.assign(row)
+        with pytest.raises(es.Conflict, match=r"'other'.*written to during the restore"):
+            stage(shard, [shard.table("other").id])

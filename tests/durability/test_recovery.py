@@ -42,17 +42,17 @@ def push_a_segment(shard):
 
 def stop_the_last_sync(monkeypatch, failure):
     """Raise once, where the next new shard.json has its name but its folder has not been synced."""
-    replace, sync = os.replace, real_disk.sync
+    replace, sync = os.replace, os.fsync
 
-    def fail(path):
-        monkeypatch.setattr(real_disk, "sync", sync)
+    def fail(descriptor):
+        monkeypatch.setattr(os, "fsync", sync)
         raise failure
 
     def replace_and_arm(source, target):
         replace(source, target)
         if target.name in ("shard.json", "cluster.json"):
             monkeypatch.setattr(os, "replace", replace)
-            monkeypatch.setattr(real_disk, "sync", fail)
+            monkeypatch.setattr(os, "fsync", fail)
 
     monkeypatch.setattr(os, "replace", replace_and_arm)
 

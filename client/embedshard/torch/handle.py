@@ -54,9 +54,8 @@ class Handle:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.stepped = False
         self._rows: Rows | None = None
-        self._shown: Any = (
-            None  # the norm that was put into the parameter's gradient; a tensor until it is read
-        )
+        # The norm that was put into the parameter's gradient; a tensor until it is read.
+        self._shown: Any = None
         self._read_ahead: tuple[int, Reading] | None = None  # by another handle, during that backward pass
         self._arrived: dict[int, list[Rows]] = {}  # by backward pass
         self._incoming: tuple[Rows | None, Rows] | None = None

@@ -109,9 +109,8 @@ def _check_state(table: Table, key: str, saved: Any) -> None:
             f"the state_dict was saved with another table than {table.name!r} (its name, width or seed differs); "
             f"build the model on the tables that it was saved with, or {anyway}"
         )
-    if (
-        saved[1] != step and not table._connection.read_only
-    ):  # a reader follows the trainers, and cannot restore
+    if saved[1] != step and not table._connection.read_only:
+        # A reader follows the trainers, and cannot restore.
         raise InvalidState(
             f"the state_dict was saved when table {table.name!r} was at step {saved[1]}, but it is at step {step}; "
             f"first call client.restore with the checkpoint that was saved with it, or {anyway}"

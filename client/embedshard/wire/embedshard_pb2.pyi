@@ -177,7 +177,7 @@ class TableSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., width: _Optional[int] = ..., optimizer: _Optional[_Union[Recipe, _Mapping]] = ..., initializer: _Optional[_Union[Recipe, _Mapping]] = ..., rows: _Optional[int] = ..., seed: _Optional[int] = ..., dtype: _Optional[str] = ..., admit: _Optional[_Union[Recipe, _Mapping]] = ..., expire: _Optional[_Union[Recipe, _Mapping]] = ..., evict: _Optional[_Union[Recipe, _Mapping]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("id", "epoch", "spec", "first_optimizer", "words", "pending", "source", "salt")
+    __slots__ = ("id", "epoch", "spec", "first_optimizer", "words", "pending", "source", "salt", "lineage")
     ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +186,7 @@ class Table(_message.Message):
     PENDING_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
     id: int
     epoch: int
     spec: TableSpec
@@ -194,7 +195,8 @@ class Table(_message.Message):
     pending: bool
     source: Source
     salt: int
-    def __init__(self, id: _Optional[int] = ..., epoch: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., first_optimizer: _Optional[_Union[Recipe, _Mapping]] = ..., words: bool = ..., pending: bool = ..., source: _Optional[_Union[Source, _Mapping]] = ..., salt: _Optional[int] = ...) -> None: ...
+    lineage: int
+    def __init__(self, id: _Optional[int] = ..., epoch: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., first_optimizer: _Optional[_Union[Recipe, _Mapping]] = ..., words: bool = ..., pending: bool = ..., source: _Optional[_Union[Source, _Mapping]] = ..., salt: _Optional[int] = ..., lineage: _Optional[int] = ...) -> None: ...
 
 class Source(_message.Message):
     __slots__ = ("job", "table_id", "step", "contents")

@@ -83,9 +83,8 @@ class Access:
     server_name: str | None = None  # the name to find in the certificate, if not the dialled host
     nearby: bool = False  # use shared memory with shards on this host
     narrow: bool = False  # lookups and pushes travel as bfloat16
-    awaits_start: bool = (
-        False  # wait the whole timeout for a shard that has never answered, as it may be starting
-    )
+    # Wait the whole timeout for a shard that has never answered, as it may be starting.
+    awaits_start: bool = False
 
 
 def split_address(address: object) -> tuple[str, int]:
@@ -104,9 +103,8 @@ class Endpoint:
     def __init__(self, address: str, access: Access, role: str) -> None:
         self.address = address
         self.name = f"{role} at {address}"
-        self.restarts = (
-            False  # whether the shard comes back after it dies, so that a closed port is worth waiting at
-        )
+        # Whether the shard comes back after it dies, so that a closed port is worth waiting at.
+        self.restarts = False
         self._access, self._timeout = access, access.timeout
         self._starting = access.awaits_start  # until the shard first answers
         self._interactive = interactive.get()

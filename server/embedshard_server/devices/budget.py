@@ -30,7 +30,8 @@ class Budget:
         rows, since writes could take the memory that a restore needed.
         """
         limit = self.limit
-        self.limit = limit // 4 + max(limit, min(2 * limit, self._available))
+        second_budget = min(limit, max(self._available - limit, 0))
+        self.limit += limit // 4 + second_budget
         try:
             yield
         finally:

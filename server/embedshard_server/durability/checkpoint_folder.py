@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from embedshard.checkpoints.place import MANIFEST
@@ -24,6 +24,8 @@ RETRY_SECONDS = 3600  # for which a client may still try a save again, with the 
 
 # The files of a save: its checkpoint's name, its id, and their names.
 _SaveFiles = tuple[str, str, tuple[str, ...]]
+# It hears the name of each checkpoint as that is deleted.
+Deleted = Callable[[str], object]
 
 
 def files_of(manifest: stored.Manifest) -> list[stored.File]:
@@ -54,9 +56,8 @@ class CheckpointFolder(Storage):
     def __init__(self, location: str | os.PathLike[str]) -> None:
         super().__init__(location)
         self._lock = FileLock(self) if self.local else LeaseLock(self)
-        self._strays: dict[
-            _SaveFiles, float
-        ] = {}  # saves with no manifest, and since when they are unchanged
+        # Saves with no manifest, and since when they are unchanged.
+        self._strays: dict[_SaveFiles, float] = {}
 
     def listed(self, name: str | None = None) -> list[pb.Checkpoint]:
         """In the order in which they were saved, after those that cannot be read."""
@@ -89,8 +90,13 @@ class CheckpointFolder(Storage):
         if self._is_taken(name, overwrite=overwrite):
             self._check_unneeded(name, self.listed())
 
-    def finish(self, manifest: stored.Manifest, *, overwrite: bool) -> None:
-        """Set a checkpoint's `sequence` and make it count, if its name is free and its files and base are here."""
+    def finish(
+        self, manifest: stored.Manifest, *, overwrite: bool, commit: Callable[[], object] = lambda: None
+    ) -> None:
+        """Set a checkpoint's `sequence` and make it count, if its name is free and its files and base are here.
+
+        `commit` is called when nothing is left to wait for or to check, and may still raise.
+        """
         name = manifest.name
         self.sync(name, manifest.id)
         with self._lock.held():
@@ -103,6 +109,7 @@ class CheckpointFolder(Storage):
             # The time only orders it against checkpoints that cannot be read now, or are copied here later.
             last = found[-1][0] if found else 0
             manifest.sequence = min(max(last + 1, time.time_ns() // 1000), 2**64 - 1)
+            commit()
             self._lock.check()
             self.publish(manifest, name, MANIFEST)
             kept = {file.path for file in files_of(manifest)}
@@ -129,7 +136,7 @@ class CheckpointFolder(Storage):
                 if not self.saved(name, save_id):
                     self._remove_files([(name, save_id, tuple(files))])
 
-    def delete(self, name: str) -> list[pb.Checkpoint]:
+    def delete(self, name: str, on_deleted: Deleted = lambda name: None) -> list[pb.Checkpoint]:
         if not self.exists(name):
             return []
         with self._lock.held():
@@ -139,15 +146,23 @@ class CheckpointFolder(Storage):
             if self._is_link(name):
                 with self.trying("delete", name):
                     os.unlink(self.path(name))
+                on_deleted(name)
                 return deleted
-            unused = self._unpublish(deleted)
+            unused = self._unpublish(deleted, on_deleted)
         self._remove_files(unused)
         return deleted
 
-    def prune(self, keep_last: int, opened: Collection[str] = ()) -> list[pb.Checkpoint]:
+    def prune(
+        self,
+        keep_last: int,
+        opened: Mapping[str, int] | None = None,
+        store_id: str = "",
+        on_deleted: Deleted = lambda name: None,
+    ) -> list[pb.Checkpoint]:
         """Keep the last `keep_last` checkpoints of each own table, with their bases, and delete the others.
 
-        Unless `opened` is empty, a checkpoint with an own table that is not among those stays too.
+        If the caller has `opened` any tables, which are given with their lineages, only their checkpoints count.
+        `store_id` is that of this server's shard 0.
         """
         if not self.entries():
             return []
@@ -158,31 +173,38 @@ class CheckpointFolder(Storage):
                     f"nothing was deleted, because checkpoint {damaged.name!r} may need any of the others: "
                     f"{damaged.damage.removesuffix(self.advice).removesuffix('; ')}; delete it by name, or put it right"
                 )
-            kept = self._to_keep(listed, keep_last, set(opened))
+            others = {each.name for each in listed if opened and not self._is_for(each, opened, store_id)}
+            kept = self._to_keep(listed, keep_last, others)
             deleted = [checkpoint for checkpoint in listed if checkpoint.name not in kept]
-            unused = self._unpublish(reversed(deleted))  # each before its base
+            unused = self._unpublish(reversed(deleted), on_deleted)  # each before its base
         self._remove_files(unused)
         return deleted
 
-    def _to_keep(self, listed: list[pb.Checkpoint], keep_last: int, opened: set[str]) -> set[str]:
+    def _is_for(self, checkpoint: pb.Checkpoint, opened: Mapping[str, int], store_id: str) -> bool:
+        """Whether all of its own tables are among these. Another server may have unrelated tables of the same names."""
+        if not opened.keys() >= set(checkpoint.own_tables):
+            return False
+        manifest = self.manifest(checkpoint.name)
+        own = (
+            table for table in manifest.tables if table.spec.name in checkpoint.own_tables and not table.words
+        )
+        return manifest.parts[0].store_id == store_id or all(
+            table.lineage in (0, opened[table.spec.name]) for table in own
+        )
+
+    def _to_keep(self, listed: list[pb.Checkpoint], keep_last: int, others: set[str]) -> set[str]:
         """A checkpoint that has lost a file or its base is not one of the last. Links stay, with their targets."""
         by_name = {checkpoint.name: checkpoint for checkpoint in listed}
         linked = {checkpoint.id for checkpoint in listed if self._is_link(checkpoint.name)}
         kept: set[str] = set()
         counted: Counter[str] = Counter()
         for checkpoint in reversed(listed):
-            name, own = (
-                checkpoint.name,
-                list(checkpoint.own_tables) or [""],
-            )  # those of no table count together
-            among_last = any(counted[table] < keep_last for table in own)
+            # Checkpoints that have no table count together.
+            name, own = checkpoint.name, list(checkpoint.own_tables) or [""]
+            among_last = name not in others and any(counted[table] < keep_last for table in own)
             if among_last and not self._is_link(name) and self._is_whole(name):
                 counted.update(own)
-            if (
-                among_last
-                or checkpoint.id in linked
-                or (opened and not opened.issuperset(checkpoint.own_tables))
-            ):
+            if among_last or checkpoint.id in linked or name in others:
                 while name in by_name and name not in kept:
                     kept.add(name)
                     name = by_name[name].base
@@ -225,12 +247,13 @@ class CheckpointFolder(Storage):
     def _is_link(self, *parts: str) -> bool:
         return self.local and os.path.islink(self.path(*parts))
 
-    def _unpublish(self, checkpoints: Iterable[pb.Checkpoint]) -> list[_SaveFiles]:
+    def _unpublish(self, checkpoints: Iterable[pb.Checkpoint], on_deleted: Deleted) -> list[_SaveFiles]:
         """Remove manifests. The files that are returned may take long to remove, and need no lock."""
         unused = []
         for checkpoint in checkpoints:
             self._lock.check()
             self.remove(checkpoint.name, MANIFEST)
+            on_deleted(checkpoint.name)
             self.sync(checkpoint.name)
             self.remove(checkpoint.name, f"{MANIFEST}.partial")
             unused += self._release(checkpoint.name, [checkpoint], current=None)
@@ -254,7 +277,10 @@ class CheckpointFolder(Storage):
             if not RANDOM_ID.fullmatch(save_id) or save_id == current or self._is_link(name, save_id):
                 continue
             files = tuple(self._saved_files(name, save_id))
-            if any(checkpoint.damage or checkpoint.id == save_id for checkpoint in gone):
+            if any(checkpoint.damage for checkpoint in gone):
+                # Nothing says which files were its own. If these are another save's, that save is then refused.
+                self._remove_files([(name, save_id, files)])
+            elif any(checkpoint.id == save_id for checkpoint in gone):
                 # A client that never heard of its save's end tries again, and must not find files that then vanish.
                 self._remove_files([(name, save_id, tuple(filter(_is_extra, files)))])
                 unused.append((name, save_id, tuple(file for file in files if not _is_extra(file))))

@@ -129,9 +129,14 @@ def replace_file(path: Path, data: bytes) -> None:
     partial = path.with_name(f"{path.name}.partial")
     write_file(partial, data)
     with writing(path):
-        sync(path.parent)  # what the new file refers to comes first
-        os.replace(partial, path)
-        sync(path.parent)
+        # Once, so that nothing after the replacement needs a descriptor.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)  # what the new file refers to comes first
+            os.replace(partial, path)
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def lock(folder: Path, patience: float) -> int:

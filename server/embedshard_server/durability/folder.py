@@ -191,12 +191,15 @@ class ShardFolder(Storage):
             for name in fields:
                 head.ClearField(name)
             head.MergeFrom(stored.ShardFile(**fields))
+            path = Path(self.path(SHARD))
+            with disk.writing(path):
+                inode = path.stat().st_ino
             try:
                 self.publish(head, SHARD)
             except Error:
                 # If only the last fsync failed, either head may count, and cleaning up could delete its files.
                 with fatal_on_error(self.shown(SHARD)):
-                    if self.document(stored.ShardFile, SHARD) != self.head:
+                    if path.stat().st_ino != inode:
                         raise
                 raise
             self.head = head

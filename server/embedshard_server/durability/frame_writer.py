@@ -1,8 +1,11 @@
 """Cut the log's records into frames, and write them into its segments."""
 
+import errno
 import os
 import secrets
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -81,8 +84,19 @@ class FrameWriter:
             self.sync()
         if number != self._segment:
             self.close()
-            self._descriptor, self._segment = disk.open_direct(self._folder.segment(number)), number
+            self._descriptor, self._segment = _open_patiently(self._folder.segment(number)), number
         frame = self._buffer[: self._filled]
         after = frames.seal(frame, Mark(position, self.mark.previous), self._run, self.synced, self._fresh)
         disk.write_at(self._descriptor, self._buffer[: after.position - position], offset)
         self.mark, self._filled, self._fresh = after, FRAME.size, False
+
+
+def _open_patiently(path: Path) -> int:
+    """Wait while clients have every file descriptor. Their writes time out meanwhile, and nothing is lost."""
+    while True:
+        try:
+            return disk.open_direct(path)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+        time.sleep(0.1)

@@ -23,9 +23,8 @@ from embedshard_server.store.write import Kind, Write
 
 WRITER_BYTES = 64
 
-_CLOCK_PRECISION = (
-    100  # the log's clock may lag by this part of the shortest life, or by a minute if that is less
-)
+# The log's clock may lag by this part of the shortest life, or by a minute if that is less.
+_CLOCK_PRECISION = 100
 
 Stream = Callable[[], object]  # stands for a stream, and ends it
 
@@ -35,9 +34,8 @@ class Writer:
     name: str
     applied: int = 0
     confirmed: int = 0
-    unsynced: deque[int] = field(
-        default_factory=deque
-    )  # the log's numbers for its last writes, if not yet on disk
+    # The log's numbers for its last writes, if not yet on disk.
+    unsynced: deque[int] = field(default_factory=deque)
     refusals: list[pb.Refusal] = field(default_factory=list)  # until the client confirms them
     stream: Stream | None = None  # the only one that may commit
     stepped: dict[bytes, int] = field(default_factory=dict)  # a group's last step with each table
@@ -67,6 +65,7 @@ class Journal:
         # The names of those that have no stream, oldest first: ordinary writers, and then groups.
         self._idle: tuple[dict[str, None], ...] = {}, {}
         self.forgotten = Forgotten()
+        self.held_back: set[int] = set()  # the ids of tables that must stay unwritten until a restore ends
         self._logged_time = 0
 
     def attach(
@@ -161,19 +160,27 @@ class Journal:
         with self._store.lock:
             if writer.stream is not stream:
                 raise Unavailable("a newer stream of this writer has replaced this one")
-            write.prepare()
-            # From its place in the log on, a write must be applied.
-            with fatal_on_error("a write", Unavailable):
-                if logged := self._log(writer, write):
-                    write.apply()
-                    error = write.error
-                    writer.advance(write, error_message(error) if error else None)
-        if not logged:
+            obstacle = self._apply(writer, write)
+        if obstacle:
             time.sleep(0.2)  # the client will be back at once
-            raise Unavailable("its disk is so full that it cannot even record a refusal; free some space")
-        if error:  # the client should hear of it soon, and may only once it cannot be taken back
+            raise Unavailable(obstacle)
+        if error := write.error:
+            # The client should hear of it soon, and may only once it cannot be taken back.
             counts.refuse("a write", error)
             self.wait(writer, writer.applied)
+
+    def _apply(self, writer: Writer, write: Write) -> str | None:
+        """Returns why the write must be sent again later, if it must."""
+        if self.held_back and not self.held_back.isdisjoint(write.table_ids()):
+            return "a restore is about to replace one of the write's tables"
+        write.prepare()
+        with fatal_on_error("a write", Unavailable):  # from its place in the log on, a write must be applied
+            if not self._log(writer, write):
+                return "its disk is so full that it cannot even record a refusal; free some space"
+            write.apply()
+            error = write.error
+            writer.advance(write, error_message(error) if error else None)
+        return None
 
     def _log(self, writer: Writer, write: Write) -> bool:
         if not isinstance(self.log, Log):

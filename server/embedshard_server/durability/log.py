@@ -66,9 +66,8 @@ class Log(NoLog):
         self._wanted = 0
         self._closing = False
         self._writer = FrameWriter(folder, end)
-        if (
-            end.position > folder.head.durable
-        ):  # clients will be told that it is, perhaps with no frame after it
+        if end.position > folder.head.durable:
+            # Clients will be told that it is, perhaps with no frame after it.
             with suppress(Full):
                 folder.update(durable=end.position)
         self._thread = threading.Thread(target=self._run, name="log", daemon=True)

@@ -68,10 +68,17 @@ class Staging:
                 check()
             layer.files.extend(writer.finish())
         staged = stored.StagePart(
-            tables=request.tables, layers=[layer], store_id=self._store_id, relative_times=True
+            tables=request.tables,
+            layers=[layer],
+            store_id=self._store_id,
+            relative_times=True,
+            unwritten=request.unwritten,
         )
-        self._storage.publish(staged, folder, MANIFEST)
         return staged
+
+    def publish(self, job: str, staged: stored.StagePart) -> None:
+        """Once its memory is reserved. A restart then reserves it again."""
+        self._storage.publish(staged, _PREFIX + job, MANIFEST)
 
     def is_staged(self, job: str) -> bool:
         return self._storage.exists(_PREFIX + job, MANIFEST)
@@ -95,7 +102,7 @@ class Staging:
             targets[table.source.table_id] = target = store.table(table.id)
             store.steps[target.number] = steps[table.source.table_id]
         files = [file for layer in staged.layers for file in layer.files]
-        for file in files if staged.relative_times else ():
+        for file in files if staged.relative_times else ():  # they count back from the moment of the restore
             file.time_shift = store.clock.latest
         with store.memory.for_logged_rows():
             row_files.load(store, self._storage, staged.layers, targets, self._progress)

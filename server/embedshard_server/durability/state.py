@@ -6,10 +6,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from embedshard.checkpoints.place import MANIFEST, Place
-from embedshard.errors import Full, StorageError, Unavailable
+from embedshard.errors import Conflict, Full, StorageError, Unavailable
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire import storage_pb2 as stored
 from embedshard.wire.messages import optimizer_of, spec_of
@@ -31,6 +31,13 @@ def entry_of(table: pb.Table) -> Entry:
     adopts = table.source.table_id if table.HasField("source") and not table.source.job else None
     spec, first_optimizer = spec_of(table.spec), optimizer_of(table.first_optimizer)
     return Entry(table.id, table.epoch, spec, first_optimizer, adopts, table.salt)
+
+
+def meanwhile_error(name: str) -> Conflict:
+    return Conflict(
+        f"table {name!r} is not one of the checkpoint's own, and was created, changed or written to during the "
+        "restore; name the tables to restore with tables= (--table)"
+    )
 
 
 class ShardState:
@@ -96,6 +103,7 @@ class ShardState:
             with self.changing:
                 check()
                 self._promise(staged)
+            self.staging.publish(job, staged)
         except BaseException:
             self.staging.remove({job} - self.staging.loaded)
             raise
@@ -106,16 +114,23 @@ class ShardState:
         for table in staged.tables:
             rows[self._family(entry_of(table))] += staged.layers[0].rows[table.source.table_id]
         with store.lock:
+            unwritten = [store.tables[table_id] for table_id in store.tables.keys() & set(staged.unwritten)]
+            if written := [table for table in unwritten if store.writes[table.number]]:
+                raise meanwhile_error(written[0].spec.name)
             promises = {family: Promise(count, set()) for family, count in rows.items()}
             for table in staged.tables:
-                if (replaced := store.tables.get(table.id)) and replaced.family in promises:
+                # A table that is new here has no id yet: another may be created under the one that it was given.
+                replaced = store.tables.get(table.id) if table.epoch > 1 else None
+                if replaced and replaced.family in promises:
                     promises[replaced.family].replaced.add(replaced.number)
             store.memory.promise(promises)
+            self.journal.held_back = {table.id for table in unwritten}
 
     def _renew_promise(self) -> None:
         """Shard 0 may have heard before the restart that this shard was ready."""
         if (job := self.catalog.restoring) and self.staging.is_staged(job):
-            self._promise(self.staging.staged(job))
+            with suppress(Full):  # the budget was lowered; the restore may never be committed
+                self._promise(self.staging.staged(job))
 
     def recover(self) -> Mark:
         """Load the snapshot and replay the log. Returns where the log ends."""
@@ -214,12 +229,13 @@ class ShardState:
             before = self.store.tables.get(table.id)
             if table.source.job and (before is None or before.epoch != table.epoch):
                 restored.setdefault(table.source.job, []).append(table)
-        store, wanted = self.store, [entry for _, entry in entries.values()]
-        store.install(wanted, catalog.last_table_id)
+        store = self.store
+        store.install((entry for _, entry in entries.values()), catalog.last_table_id)
         ended = bool(store.memory.promises) and catalog.restoring != self.catalog.restoring
         with store.memory.withdraw() if ended else nullcontext():
             for job, tables in restored.items():
                 self.journal.log.weight += self.staging.load(job, tables)
-        if ended:  # release the families that only the promise kept
-            store.install(wanted)
+        if ended:
+            store.release_unused_families()
+            self.journal.held_back = set()
         self.entries, self.catalog = entries, catalog

@@ -94,9 +94,8 @@ class Catalog:
         self._restoring = job
         try:
             with self.changing:
-                self.commit(
-                    [], [], None, lambda _: None, restoring=job
-                )  # each shard's part brings the version
+                # Each shard's part brings the version.
+                self.commit([], [], None, lambda _: None, restoring=job)
             yield
         finally:
             self._restoring = ""
@@ -305,6 +304,7 @@ def _new_table(spec: TableSpec, *, pending: bool = False, words: bool = False) -
         pending=pending,
         words=words,
         salt=secrets.randbits(64),
+        lineage=secrets.randbits(64),
     )
 
 

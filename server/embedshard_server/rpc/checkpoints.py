@@ -19,7 +19,7 @@ from embedshard.wire import storage_pb2 as stored
 from embedshard.wire.endpoint import Endpoint
 from embedshard_server.durability.checkpoint_folder import CheckpointFolder, summary
 from embedshard_server.durability.saves import Saves
-from embedshard_server.durability.state import ShardState
+from embedshard_server.durability.state import ShardState, meanwhile_error
 from embedshard_server.logs import event
 from embedshard_server.rpc import restore_plan
 from embedshard_server.rpc.catalog import Catalog
@@ -56,16 +56,22 @@ class Checkpoints:
         if not self._lock.acquire(timeout=_TURN_PATIENCE):
             awaited = "".join(f", which is waiting for {name}" for name in self._catalog.waits.names()[:1])
             raise Unavailable(f"a checkpoint is being saved, restored or deleted{awaited}")
+
+        def log(name: str) -> None:
+            _log("checkpoint_deleted", name, f"deleted checkpoint {name!r}")
+
         try:
             self._saves.sweep()
             if request.keep_last:
-                deleted = self._folder.prune(request.keep_last, request.opened)
+                lineages = {
+                    table.spec.name: table.lineage for table in self._catalog.visible() if not table.words
+                }
+                opened = {name: lineages.get(name, 0) for name in request.opened}
+                deleted = self._folder.prune(request.keep_last, opened, self._state.journal.store_id, log)
             else:
-                deleted = self._folder.delete(check_checkpoint_name(request.name))
+                deleted = self._folder.delete(check_checkpoint_name(request.name), log)
         finally:
             self._lock.release()
-        for checkpoint in deleted:
-            _log("checkpoint_deleted", checkpoint.name, f"deleted checkpoint {checkpoint.name!r}")
         return pb.Checkpoints(checkpoints=deleted)
 
     def write_extra(self, piece: pb.ExtraPiece) -> pb.ExtraPiece:
@@ -131,8 +137,7 @@ class Checkpoints:
             running.begin()
             manifest.parts.extend(stored.Part.FromString(result) for result in crew.results())
             manifest.created = datetime.now(UTC).isoformat(timespec="microseconds")
-            running.commit()
-            folder.finish(manifest, overwrite=job.overwrite)
+            folder.finish(manifest, overwrite=job.overwrite, commit=running.commit)
         except Exception as error:
             # The client sends its extra bytes only once, however many attempts it makes.
             final = isinstance(error, Error) and not isinstance(error, Unavailable)
@@ -171,30 +176,35 @@ class Checkpoints:
                 running.report(committed=True)  # by an earlier attempt
                 return catalog.commit([], [], None, self._load_elsewhere)
         manifest = self._manifest(job.name, job.checkpoint_id)
-        others = [] if job.tables else restore_plan.other_tables(manifest)
-        chosen = [*(job.tables or manifest.own_tables), *self._harmless(manifest, others)]
-        tables = restore_plan.tables_to_restore(manifest, chosen, source)
+        others = {} if job.tables else self._harmless_others(manifest)
+        tables = restore_plan.tables_to_restore(
+            manifest, [*(job.tables or manifest.own_tables), *others], source
+        )
         chain = self._folder.whole_chain(manifest, {table.source.table_id for table in tables})
         if not tables:
             return pb.Catalog(version=catalog.version)
         with catalog.changing:
             catalog.numbered(tables)
         with catalog.restoring(source):
-            stages = (restore_plan.stage_part(tables, chain, shard, shards) for shard in range(shards))
+            unwritten = [table.id for found in others.values() for table in found]
+            stages = (
+                restore_plan.stage_part(tables, chain, shard, shards, unwritten) for shard in range(shards)
+            )
             parts = {shard: stored.PartJob(job=source, stage=stage) for shard, stage in enumerate(stages)}
             self._crew(parts, catalog.version).results(running.check)
             with catalog.changing:
+                if changed := [name for name, found in others.items() if catalog.named(name) != found]:
+                    raise meanwhile_error(changed[0])
                 names = {table.spec.name for table in tables}
                 replaced = [table for table in catalog.visible() if table.spec.name in names]
                 catalog.numbered(tables)
-                # They may have been written to meanwhile.
-                self._harmless(manifest, [table for table in others if table.spec.name in names])
                 running.commit()
                 return catalog.commit(tables, replaced, None, self._load_elsewhere, restoring="")
 
-    def _harmless(self, manifest: stored.Manifest, others: Sequence[pb.Table]) -> list[str]:
-        if not others:
-            return []
+    def _harmless_others(self, manifest: stored.Manifest) -> dict[str, list[pb.Table]]:
+        """By name, the tables to restore beside the checkpoint's own, each with what the catalog has of it now."""
+        if not (others := restore_plan.other_tables(manifest)):
+            return {}
         catalog, statuses = self._catalog, []
         with catalog.changing:
             current = {table.spec.name: table for table in catalog.visible() if not table.words}
@@ -203,7 +213,8 @@ class Checkpoints:
                     statuses.append(
                         peer.call("GetStatus", pb.GetStatusRequest(catalog_version=catalog.version))
                     )
-        return restore_plan.harmless_names(manifest, others, current, statuses)
+            names = restore_plan.harmless_names(manifest, others, current, statuses)
+            return {name: catalog.named(name) for name in names}
 
     def _load_elsewhere(self, version: int) -> None:
         try:

@@ -63,6 +63,7 @@ def tables_to_restore(manifest: stored.Manifest, names: Sequence[str], job: str)
             first_optimizer=table.first_optimizer,
             words=table.words,
             salt=secrets.randbits(64),
+            lineage=table.lineage,
             source=pb.Source(
                 job=job,
                 table_id=table.id,
@@ -74,17 +75,20 @@ def tables_to_restore(manifest: stored.Manifest, names: Sequence[str], job: str)
     ]
 
 
-def stage_part(tables: Sequence[pb.Table], chain: Chain, shard: int, shards: int) -> stored.StagePart:
+def stage_part(
+    tables: Sequence[pb.Table], chain: Chain, shard: int, shards: int, unwritten: Iterable[int] = ()
+) -> stored.StagePart:
     def overlapping(manifest: stored.Manifest) -> Sequence[stored.Part]:
         return [manifest.parts[old] for old in ages.overlapping(len(manifest.parts), shard, shards)]
 
-    stage = stored.StagePart(tables=tables, layers=layers_of(chain, overlapping))
+    stage = stored.StagePart(tables=tables, layers=layers_of(chain, overlapping), unwritten=unwritten)
     newest = overlapping(chain[0][0])
     steps = ages.inherited_steps(newest)
     for table in stage.tables:
         table.source.step = steps[table.source.table_id]
     for (manifest, _), layer in zip(chain, stage.layers, strict=True):
-        # A base comes from the same shards, and its rows have aged until the newest checkpoint.
+        # A base comes from the same shards, and its rows have aged until the newest checkpoint. Times are made to
+        # count back from 0, and the shard adds its own clock when it loads the rows.
         for own, part in zip(overlapping(manifest), newest, strict=False):
             paths = {file.path for file in own.files}
             ages.shift((file for file in layer.files if file.path in paths), part, steps, 0)

@@ -145,9 +145,8 @@ class Roster:
             if not (difference := _difference(own, other, shard)):
                 if history.is_outdated(own.shard, own.history, other.history):
                     raise history.outdated_error(own.shard, peer.name)
-                if history.is_outdated(
-                    shard, other.history, own.history
-                ):  # it stops once it hears from this one
+                if history.is_outdated(shard, other.history, own.history):
+                    # It stops once it hears from this one.
                     return f"{peer.name}, whose data folder is from an earlier time"
                 self._heard[shard], self._histories[shard] = other.store_id, other.history
                 return None

@@ -94,7 +94,8 @@ class Service:
                 "DropTable",
                 "DeleteCheckpoints",
                 "FinishImport",
-            ):  # shard 0 sees only this shard as the caller
+            ):
+                # Shard 0 sees only this shard as the caller.
                 event(
                     "forwarded",
                     f"passed {name} on to shard 0, for {caller.get()}",

@@ -78,11 +78,12 @@ class Shard:
         self._server = grpc.server(
             self._threads,  # type: ignore[arg-type]
             interceptors=[CallWatch(self._streams, self._guard)],
+            # Or two servers would share a port silently.
             options=[
                 *TRANSPORT_OPTIONS,
                 ("grpc.compression_enabled_algorithms_bitset", 1),  # none, or a small message could grow huge
                 ("grpc.so_reuseport", 0),
-            ],  # or two servers would share a port silently
+            ],
             maximum_concurrent_rpcs=MOST_CALLS,
         )
         self._network = Network(config)

@@ -13,10 +13,11 @@ from embedshard_server.durability.state import ShardState
 from embedshard_server.failures import contained
 from embedshard_server.rpc.roster import Roster
 
+# Short at first, so that shards that start together soon see each other's runs.
 _FIRST_INTERVAL, _INTERVAL = (
     0.05,
     2.0,
-)  # short at first, so that shards that start together soon see each other's runs
+)
 
 
 class Upkeep:

@@ -4,9 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_LONGEST_GAP = (
-    5000  # milliseconds. A shard that serves ticks every two seconds, so in a longer gap it was frozen.
-)
+# In milliseconds. A shard that serves ticks every two seconds, so in a longer gap it was frozen.
+_LONGEST_GAP = 5000
 
 
 class Clock:

@@ -40,9 +40,8 @@ class GovernedWrite:
             return
         step, most = self._store.steps[self._number], self._family.block_rows
         admitted = counters.admit(part.ids, places, policy.pushes, step).nonzero()[0]
-        for start in range(
-            0, len(admitted), most
-        ):  # the values go with the launch, which has room for so many
+        for start in range(0, len(admitted), most):
+            # The values go with the launch, which has room for so many.
             chosen = admitted[start : start + most]
             ids, values = part.ids[chosen], part.values.take(chosen, 0)
             yield replace(part, counts=np.array([len(ids)]), ids=ids, values=values), places.take(chosen, 0)

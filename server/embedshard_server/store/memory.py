@@ -37,12 +37,17 @@ class Memory:
         self._budgets, self._families, self._rows = set(budgets), families, rows
         self._captures, self._sweep = captures, sweep
         self._logged = False
-        self._rows_when_full = -1
+        self._rows_at_refusal = -1
+
+    def note_refusal(self) -> None:
+        """A write has found no room."""
+        self._rows_at_refusal = int(self._rows.sum())
 
     def is_full(self) -> bool:
-        """Whether a write was refused for lack of memory, and no row has come or gone since. It needs no lock."""
-        stuck = int(self._rows.sum()) == self._rows_when_full
-        return any(budget.used > budget.limit // (2 if stuck else 1) for budget in self._budgets)
+        """Whether a budget is exceeded, or no row has come or gone since a write found no room. It needs no lock."""
+        refusing = int(self._rows.sum()) == self._rows_at_refusal
+        # With half of the budget free, the write was too large rather than the shard full.
+        return any(b.used > b.limit or (refusing and b.used > b.limit // 2) for b in self._budgets)
 
     def reserve(self, new_rows: Mapping[Family, int]) -> None:
         """Make room for these rows beside those that are promised; or raise `Full`, having taken no memory."""
@@ -59,9 +64,7 @@ class Memory:
             with ExitStack() as stack:
                 for budget in self._budgets if self._logged else ():
                     stack.enter_context(budget.overdraft())
-                self._rows_when_full = int(self._rows.sum())
                 take_memory()
-                self._rows_when_full = -1
 
     @contextmanager
     def for_logged_rows(self) -> Iterator[None]:
@@ -122,4 +125,5 @@ class Memory:
                 for capture in self._captures:
                     capture.follow(family, sources, targets)
                 index.close_gaps(sources, targets)
+        with suppress(Full):
             family.trim(self._promised(family))

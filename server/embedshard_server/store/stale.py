@@ -4,8 +4,6 @@ Shards learn of a new catalog at different moments. If a shard refused a whole w
 other tables would get it only on the shards that had not learnt yet. So every shard applies it to those tables.
 """
 
-from collections.abc import Container
-
 import numpy as np
 
 from embedshard.errors import Error, NotFound, Replaced
@@ -27,12 +25,13 @@ def stale_tables(store: Store, block: Block) -> dict[int, Error]:
     return errors
 
 
-def without_tables(
-    store: Store, block: Block, table_ids: Container[int], *, with_values: bool
-) -> Block | None:
-    """The rest of the block, if it has other tables. They must not be stale, so hold the store's lock."""
+def without_stale(store: Store, block: Block, stale: dict[int, Error], *, with_values: bool) -> Block | None:
+    """Add the block's stale tables to `stale`, and return the block without any table in there, unless none is left."""
     references = np.frombuffer(block.tables, np.int64).reshape(-1, 2)
-    kept = np.array([table_id not in table_ids for table_id in references[:, 0].tolist()])
-    if kept.all() or not kept.any():
-        return block if kept.all() else None
-    return only_tables(block, kept, store.plan(references[kept].tobytes()).row_bytes if with_values else 0)
+    with store.lock:
+        stale |= stale_tables(store, block)
+        kept = np.array([table_id not in stale for table_id in references[:, 0].tolist()])
+        if kept.all() or not kept.any():
+            return block if kept.all() else None
+        row_bytes = store.plan(references[kept].tobytes()).row_bytes if with_values else 0
+    return only_tables(block, kept, row_bytes)

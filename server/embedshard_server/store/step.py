@@ -16,7 +16,7 @@ from embedshard_server.devices.base import SMALL_BYTES
 from embedshard_server.store.blocks import Block, check_ids, check_values, split
 from embedshard_server.store.index import Numbers
 from embedshard_server.store.plan import Plan
-from embedshard_server.store.stale import stale_tables, without_tables
+from embedshard_server.store.stale import stale_tables, without_stale
 from embedshard_server.store.store import Store
 from embedshard_server.store.write import Kind, Write
 
@@ -55,9 +55,8 @@ class Share:
         try:
             plan = store.plan(block.tables)
         except (NotFound, Replaced):
-            with store.lock:
-                if rest := without_tables(store, block, stale_tables(store, block), with_values=True):
-                    self._check(rest)
+            if rest := without_stale(store, block, {}, with_values=True):
+                self._check(rest)
             return
         for part in split(plan, block, with_values=True):
             check_ids(part, store.owners, store.shard, ascending=True)
@@ -96,7 +95,7 @@ def _current_blocks(store: Store, shares: Sequence[Share], stale: dict[int, Erro
     with store.lock:
         for _, block in blocks:
             stale |= stale_tables(store, block)
-        rests = ((rank, without_tables(store, block, stale, with_values=True)) for rank, block in blocks)
+        rests = ((rank, without_stale(store, block, stale, with_values=True)) for rank, block in blocks)
         return [_Held(rank, store.plan(rest.tables), rest) for rank, rest in rests if rest]
 
 

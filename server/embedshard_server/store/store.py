@@ -120,7 +120,7 @@ class Store:
     def install(self, entries: Iterable[Entry], last_table_id: int = 0) -> None:
         """Make these the tables. The rows of all others, and of earlier epochs, are freed.
 
-        `last_table_id` is the highest id that any table has had. A family stays while it has a table or a promise.
+        `last_table_id` is the highest id that any table has had.
         """
         wanted = {entry.id: entry for entry in entries}
         changed = [(entry, self.prepare(entry)) for entry in self.changes(wanted.values())]
@@ -140,8 +140,6 @@ class Store:
             for table in before.values():
                 if table.number not in kept:
                     self._free(table, clear=table.family in families)
-            for key in [key for key, family in self._families.items() if family not in families]:
-                self._families.pop(key).release()
             self.memory.shrink(
                 {table.family for table in before.values() if table.number not in kept} & families
             )
@@ -152,10 +150,17 @@ class Store:
                 if entry.id not in numbers:
                     self._salts[number] = entry.salt or (entry.adopts or entry.id) * int(GOLDEN) % 2**64
             self.tables, self._plans, self.recent = tables, {}, Recent()
+            self.release_unused_families()
             policies = (table.spec.expire for table in tables.values())
             self.shortest_life = min(
                 (p.seconds for p in policies if isinstance(p, AfterSeconds)), default=None
             )
+
+    def release_unused_families(self) -> None:
+        """Free those that have neither a table nor a promise. Hold `lock`."""
+        used = {table.family for table in self.tables.values()} | self.memory.promises.keys()
+        for key in [key for key, family in self._families.items() if family not in used]:
+            self._families.pop(key).release()
 
     def _check_heirs(self, changed: Iterable[tuple[Entry, Family]], wanted: Mapping[int, Entry]) -> None:
         """Rows that stay must keep their family, and have one table."""

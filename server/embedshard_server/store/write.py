@@ -13,7 +13,7 @@ from embedshard_server.store.family import Family
 from embedshard_server.store.governed import GovernedWrite
 from embedshard_server.store.index import Numbers, Places
 from embedshard_server.store.plan import Plan
-from embedshard_server.store.stale import stale_tables, without_tables
+from embedshard_server.store.stale import without_stale
 from embedshard_server.store.store import Store
 from embedshard_server.store.usage import add_counts
 
@@ -71,6 +71,13 @@ class Write:
         plans = {references: plan for references, plan, _ in self._blocks if self._is_step()}
         return [Block(references, bytes(8 * plan.count), b"", b"") for references, plan in plans.items()]
 
+    def table_ids(self) -> set[int]:
+        return {
+            table_id
+            for references, _, _ in self._blocks
+            for table_id in np.frombuffer(references, np.int64)[::2].tolist()
+        }
+
     def _is_step(self) -> bool:
         return self.kind == Kind.PUSH and (not self.refusal or isinstance(self.refusal, Full))
 
@@ -83,11 +90,8 @@ class Write:
             try:
                 plan = self._plan(block.tables)
             except (NotFound, Replaced):
-                with store.lock:
-                    self.stale |= stale_tables(store, block)
-                    rest = without_tables(store, block, self.stale, with_values=self.kind != Kind.DELETE)
-                    if rest:
-                        self.add(rest)
+                if rest := without_stale(store, block, self.stale, with_values=self.kind != Kind.DELETE):
+                    self.add(rest)
                 return
             parts = split(plan, block, with_values=self.kind != Kind.DELETE)
             self._blocks.append((block.tables, plan, parts))
@@ -122,6 +126,8 @@ class Write:
                 self._store.tick()  # once, so that the whole write has the time that is logged
                 self._store.memory.insist(self._locate)
         except Error as error:
+            if isinstance(error, Full):
+                self._store.memory.note_refusal()
             self.refuse(error)
 
     def apply(self) -> None:
