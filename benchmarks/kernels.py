@@ -2,7 +2,9 @@
 
     python -m benchmarks.kernels [--devices cuda:0|cpu] [--quick]
 
-Each launch has as many rows as a client puts in a full block, which is the largest launch that a shard makes for it.
+Each launch has as many rows as a client puts in a full block, which is the largest launch that a shard makes for it;
+only a group's merged step makes launches of twice as many.
+
 The rows are at random slots of a table, no row is used twice, and all arrays are already on the device. On a GPU the
 times are the card's alone: launches are queued while it is busy with other work. Bytes are those that the formula
 needs: each weight and state value read and written once, and each gradient read once. PyTorch gets the same rows, as

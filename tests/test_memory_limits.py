@@ -13,8 +13,10 @@ import pytest
 import embedshard as es
 from embedshard import memory_limits
 from embedshard.memory_limits import Limit, shared_limit
-from embedshard_server.devices import memory_plan
+from embedshard_server.config import ShardConfig
+from embedshard_server.devices import memory_plan, open_device
 from embedshard_server.devices.memory_plan import plan_memory
+from embedshard_server.rpc.shard import Shard
 from tests.cli.processes import EMBEDSHARD, python, read_until, shard_pids
 
 MIB, GIB = 2**20, 2**30
@@ -108,6 +110,22 @@ def test_shards_divide_a_control_group_but_each_has_a_whole_resource_limit(limit
     for name in ("RLIMIT_DATA", "RLIMIT_AS"):
         limited(64 * GIB, **{name: 4 * GIB})
         assert GIB < plan_memory(4).default_budget == plan_memory(1).default_budget < 3 * GIB
+
+
+@pytest.mark.parametrize(("limit", "shards"), [(2 * GIB, 1), (4 * GIB, 2), (8 * GIB, 4)])
+def test_recovery_has_room_for_the_rows_that_format_1_allowed_by_default(limited, limit, shards):
+    limited(limit)
+    budget, rows = open_device("cpu", shards).budget, limit * 3 // 4 // shards
+    with budget.overdraft():
+        budget.claim(rows)
+        with pytest.raises(es.Full):
+            budget.claim(limit // shards - rows)
+
+
+def test_a_shard_shares_the_hosts_memory_with_the_shards_on_other_devices(limited):
+    limited(16 * GIB)
+    shard = Shard(ShardConfig("c", 0, 2, shards_on_device=1))
+    assert shard.readings()["memory_budget_bytes"] < 8 * GIB
 
 
 def test_limit_that_leaves_no_room_is_named(limited):

@@ -136,6 +136,13 @@ def test_start_that_hangs_fails_and_names_the_shard_that_hangs(tmp_path, impatie
     assert children_of(os.getpid()) <= before
 
 
+def test_start_that_spins_for_ever_fails_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "LONGEST_SILENCE", 1.0)
+    (tmp_path / "spins.py").write_text("while True: pass")
+    with pytest.raises(es.Unavailable, match="shard 0 made no progress for 1 s while it was starting"):
+        es.local(devices="cpu", optimizers=[tmp_path / "spins.py"])
+
+
 def test_process_that_gets_almost_no_cpu_is_still_working():
     core = {min(os.sched_getaffinity(0))}
     hog, starved = (

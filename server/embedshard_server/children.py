@@ -27,6 +27,7 @@ Message = dict[str, Any]
 
 STALL_TIMEOUT = 180.0  # for a child that starts or stops to do no work at all
 FREEZE_TIMEOUT = 15.0  # for a child to send no heartbeat and do no work either
+LONGEST_SILENCE = 3600.0  # for a child that computes but sends nothing: it may be spinning for ever
 _LONGEST_STOP = 3600.0  # even for a child that works, since it may be in an endless loop
 _EXIT_TIMEOUT = 5.0  # for a process that is already ending, or whose parent was killed
 _HEARTBEAT_INTERVAL = 0.2
@@ -139,18 +140,20 @@ def next_message(
 ) -> tuple[Child, Message]:
     """Wait for a message from any of the children; raise as soon as one of them, or of `watching`, ends.
 
-    It also raises once none of them has done any work for `timeout` seconds.
+    It also raises once none of them has done any work for `timeout` seconds, or after `LONGEST_SILENCE`.
     """
     everyone = [*watching, *children]
     activities = [Activity(child.process.pid) for child in everyone]
-    idle_seconds = 0.0
-    while idle_seconds < timeout:
+    idle_seconds, deadline = 0.0, time.monotonic() + LONGEST_SILENCE
+    while idle_seconds < timeout and time.monotonic() < deadline:
         for child in ready_children(everyone, _SAMPLE_INTERVAL):
             return child, child.receive()
         worked = [activity.has_worked() for activity in activities]
         idle_seconds = 0.0 if any(worked) else idle_seconds + _SAMPLE_INTERVAL
     names = ", ".join(child.name for child in children)
-    raise Unavailable(f"{names} made no progress for {timeout:.0f} s")
+    raise Unavailable(
+        f"{names} made no progress for {timeout if idle_seconds >= timeout else LONGEST_SILENCE:.0f} s"
+    )
 
 
 def stop_children(children: Sequence[Child]) -> None:

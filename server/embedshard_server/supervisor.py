@@ -11,7 +11,14 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from embedshard.errors import Conflict, Error, Unavailable
-from embedshard_server.children import STALL_TIMEOUT, Child, Progress, ready_children, stop_children
+from embedshard_server.children import (
+    LONGEST_SILENCE,
+    STALL_TIMEOUT,
+    Child,
+    Progress,
+    ready_children,
+    stop_children,
+)
 from embedshard_server.config import ShardConfig
 from embedshard_server.durability.folder import DataFolder
 from embedshard_server.logs import event
@@ -44,6 +51,7 @@ class Supervisor:
         self._data: DataFolder | None = None  # from `start`, and locked until `stop`
         self._devices: dict[int, str] = {}
         self._starting: dict[int, Progress] = {}  # the shards that do not serve yet
+        self._heard = 0.0  # when one of them was last started or heard from
         self._bound: set[int] = set()  # those of them that have reported their port
         self._failures: list[list[float]] = [[] for _ in configs]
         self._failed_starts = [0] * len(configs)  # in a row
@@ -127,7 +135,7 @@ class Supervisor:
             import_from_cwd=bool(config.optimizer_modules),
         )
         child.send(dataclasses.asdict(config))
-        self._starting[index] = Progress(child)
+        self._starting[index], self._heard = Progress(child), time.monotonic()
         self._bound.discard(index)
         return child
 
@@ -142,11 +150,13 @@ class Supervisor:
         """Raise if no shard that is starting does any work. One may be idle while it waits for the others."""
         for progress in self._starting.values():
             progress.update()
-        if min((progress.idle_seconds for progress in self._starting.values()), default=0) >= STALL_TIMEOUT:
+        idle = (
+            min((progress.idle_seconds for progress in self._starting.values()), default=0) >= STALL_TIMEOUT
+        )
+        if idle or (self._starting and time.monotonic() - self._heard > LONGEST_SILENCE):
+            seconds = STALL_TIMEOUT if idle else LONGEST_SILENCE
             stuck = self.children[min(self._starting.keys() - self._bound or self._starting)]
-            raise Unavailable(
-                f"{stuck.name} made no progress for {STALL_TIMEOUT:.0f} s while it was starting"
-            )
+            raise Unavailable(f"{stuck.name} made no progress for {seconds:.0f} s while it was starting")
 
     def _hear(self, index: int) -> None:
         message = self.children[index].receive()
@@ -154,7 +164,7 @@ class Supervisor:
             self._scrapes.hear(self._configs[index].index, message["readings"])
             return
         if index in self._starting:
-            self._starting[index].idle_seconds = 0.0
+            self._starting[index].idle_seconds, self._heard = 0.0, time.monotonic()
         if "port" in message:
             self._bound.add(index)
             self._configs[index] = dataclasses.replace(self._configs[index], port=message["port"])

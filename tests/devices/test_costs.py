@@ -119,6 +119,20 @@ def test_a_small_push_is_one_upload_and_its_launches_and_seldom_waits(
     assert (max(waits), sum(waits)) == (1, 2)
 
 
+def test_a_small_block_in_shared_memory_needs_no_upload_of_its_own(connect):
+    shard, ids = connect(16), np.arange(1900)  # with their ids, these rows are enough for a segment
+    for _ in range(2):
+        calls = calls_during(shard.driver, lambda: shard.push(ids, np.ones((len(ids), 16))))
+    assert calls == {"upload": 1, "launch": 1}
+
+
+def test_memory_that_the_card_never_writes_to_is_not_pinned(connect):
+    shard = connect(WIDE, wire_dtype="bfloat16")
+    shard.table.lookup(IDS)
+    shard.table.contains(np.arange(10**5))
+    assert shard.driver.calls["register"] == 0
+
+
 def test_small_steps_keep_their_counts_while_the_pinned_memory_is_used_many_times_over(connect):
     shard, ids, gradient = connect(WIDE), IDS[:24], wide_rows(0, 24)
     steps = 2 * SLAB_BYTES // gradient.nbytes

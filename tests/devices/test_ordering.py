@@ -10,6 +10,7 @@ import pytest
 from embedshard.errors import Full
 from embedshard_server.devices import cuda
 from embedshard_server.devices.base import DeviceFault
+from embedshard_server.devices.memory_plan import plan_memory
 from tests.devices.scenarios import SCENARIOS
 from tests.emulation import EmulatedDriver, emulated_device
 
@@ -37,7 +38,7 @@ def opener_without(name):
     if name:
         orderings(tree)[name].value = ast.Constant(None)
     exec(compile(ast.fix_missing_locations(tree), cuda.__file__, "exec"), vars(module))
-    return lambda **card: module.CudaDevice(EmulatedDriver(**card))
+    return lambda **card: module.CudaDevice(EmulatedDriver(**card), plan_memory(1))
 
 
 def run_all(open_device):

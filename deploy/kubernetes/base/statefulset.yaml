@@ -57,7 +57,7 @@ spec:
               command: [embedshard, health, --live]
             periodSeconds: 5
             timeoutSeconds: 10
-            failureThreshold: 60
+            failureThreshold: 360  # half an hour, for a first start that compiles on a throttled CPU
           livenessProbe:
             exec:
               command: [embedshard, health, --live]

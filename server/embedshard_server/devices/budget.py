@@ -4,14 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from embedshard.errors import Full
-from embedshard.memory_limits import host_memory as host_memory
-from embedshard_server.devices.memory_plan import plan_memory
 from embedshard_server.sizes import format_size
-
-
-def host_share(sharers: int) -> int:
-    """The most host memory that one of `sharers` shards can fill with rows, and still have room to work."""
-    return plan_memory(sharers).default_budget
 
 
 class Budget:
@@ -19,27 +12,25 @@ class Budget:
 
     def __init__(self, limit: int, what: str, available: int = 2**63) -> None:
         self.limit = limit
-        self.used = 0
+        self.used = self._overdraft = 0
         self._what, self._available = what, available
 
     @contextmanager
     def overdraft(self) -> Iterator[None]:
-        """Raise the limit for rows that are in the log already.
+        """Exceed the limit for rows that are in the log already.
 
-        The budget may be a little smaller than at the last start. And a folder of format 1 can hold two budgets of
-        rows, since writes could take the memory that a restore needed.
+        The budget may be smaller than when they were written. And a folder of format 1 can hold two budgets of rows,
+        since writes could take the memory that a restore needed.
         """
-        limit = self.limit
-        second_budget = min(limit, max(self._available - limit, 0))
-        self.limit += limit // 4 + second_budget
+        self._overdraft = max(min(self.limit * 5 // 4, self._available - self.limit), 0)
         try:
             yield
         finally:
-            self.limit = limit
+            self._overdraft = 0
 
     def claim(self, size: int) -> None:
         """Take `size` more bytes, or give some back if it is negative."""
-        if size > 0 and self.used + size > self.limit:
+        if size > 0 and self.used + size > self.limit + self._overdraft:
             raise Full(
                 f"the shard is full: it needs {format_size(size)} more {self._what}, and has used "
                 f"{format_size(self.used)} of its budget of {format_size(self.limit)}; "

@@ -10,7 +10,9 @@ import numpy as np
 
 from embedshard.arrays import Values
 from embedshard.errors import Full
-from embedshard_server.devices.budget import Budget, host_memory, host_share
+from embedshard.memory_limits import host_memory
+from embedshard_server.devices.budget import Budget
+from embedshard_server.devices.memory_plan import MemoryPlan
 from embedshard_server.kernels import for_cpu
 from embedshard_server.kernels.variant import Kernel, Variant
 from embedshard_server.sizes import format_size
@@ -48,11 +50,11 @@ class HostRows:
 
 
 class CpuDevice:
-    def __init__(self, sharers: int = 1, budget: int | None = None) -> None:
+    def __init__(self, plan: MemoryPlan, budget: int | None = None) -> None:
         self.name = "cpu"
         self.model = platform.machine()
         self.memory = host_memory()
-        self.budget = Budget(budget or host_share(sharers), "memory", host_share(sharers))
+        self.budget = Budget(budget or plan.default_budget, "memory", plan.recovery_budget)
 
     def compile(self, kernel: Kernel, variant: Variant) -> Kernel:
         return for_cpu.build(kernel, variant)

@@ -22,8 +22,9 @@ from embedshard.arrays import Values, address_of
 from embedshard.errors import Full
 from embedshard.limits import BLOCK_BYTES
 from embedshard_server.devices.base import SMALL_BYTES
-from embedshard_server.devices.budget import Budget, host_share
+from embedshard_server.devices.budget import Budget
 from embedshard_server.devices.driver import Driver
+from embedshard_server.devices.memory_plan import MemoryPlan
 from embedshard_server.devices.pinned import ALIGNMENT, SLAB_BYTES, Bytes, PinnedPool
 from embedshard_server.kernels import for_cuda
 from embedshard_server.kernels.variant import Kernel, Variant
@@ -101,7 +102,7 @@ class DeviceRows:
 
 
 class CudaDevice:
-    def __init__(self, driver: Driver, sharers: int = 1, budget: int | None = None) -> None:
+    def __init__(self, driver: Driver, plan: MemoryPlan, sharers: int = 1, budget: int | None = None) -> None:
         self.driver = driver
         self.name, self.model, self.memory = driver.name, driver.model, driver.memory
         self.enter()
@@ -113,11 +114,11 @@ class CudaDevice:
         self._events = itertools.cycle([driver.event() for _ in range(_EVENTS)])
         # Two pools, so that a huge write or a slow disk cannot take the pinned memory that lookups need.
         self._transit = PinnedPool(driver.pinned, _MOST_IN_TRANSIT, at_start=3 * SLAB_BYTES)
-        self._writes = PinnedPool(driver.pinned, min(_MOST_IN_WRITES, host_share(sharers) // 32))
-        self._registrable = min(_MOST_REGISTERED, host_share(sharers) // 8)  # bytes that are left
+        self._writes = PinnedPool(driver.pinned, min(_MOST_IN_WRITES, plan.default_budget // 32))
+        self._registrable = min(_MOST_REGISTERED, plan.default_budget // 8)  # bytes that are left
         self._arguments, self._scratch, self._fetched = (driver.allocate(BLOCK_BYTES) for _ in range(3))
         self._compiled: dict[str, Any] = {}
-        self._lock = threading.RLock()  # for `_registrable` and all that follows
+        self._lock = threading.RLock()  # guards `_registrable` and the fields below
         self._launches: list[_Launch] = []  # not yet given to the driver
         self._staging = self._transit.take(BLOCK_BYTES)  # starts with those launches' host arrays
         self._staged = 0
@@ -251,7 +252,7 @@ class CudaDevice:
     def _in_transit(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Values:
         return self._transit.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
-    # Hold `_lock` for the rest.
+    # Callers of the methods below hold `_lock`.
 
     def _queue_launches(self) -> None:
         """Give the driver the launches so far, behind one upload of all their host arrays."""

@@ -25,6 +25,7 @@ class MemoryPlan:
 
     default_budget: int  # for rows and their index
     largest_budget: int  # leaves only the least that writes need
+    recovery_budget: int  # leaves nothing for requests, which do not run during a recovery
     largest_write: int
     backlog: int  # for records that wait for the log, and again for old rows that wait for each snapshot or checkpoint
 
@@ -38,7 +39,7 @@ def plan_memory(sharers: int, budget: int | None = None, *, on_gpu: bool = False
             f"there is too little memory for {sharers} shard(s): {cause}, and each shard needs "
             f"{format_size(_LEAST_ROOM - room)} more; allow more memory, or start fewer shards"
         )
-    room -= min(_BUFFER_BYTES, room // 3)
+    whole, room = room, room - min(_BUFFER_BYTES, room // 3)
     default, largest = room * 3 // 4, room * 15 // 16 // _MIB * _MIB
     if budget and budget > largest:
         raise InvalidArgument(
@@ -47,7 +48,7 @@ def plan_memory(sharers: int, budget: int | None = None, *, on_gpu: bool = False
         )
     # Half of the rest is for one large write. Small writes, the log, a snapshot and a checkpoint get an eighth each.
     rest = room - max(default, budget or 0)
-    return MemoryPlan(default, largest, largest_write=rest // 2, backlog=rest // 8)
+    return MemoryPlan(default, largest, whole, largest_write=rest // 2, backlog=rest // 8)
 
 
 def _room(sharers: int, extra: int) -> tuple[int, Limit]:

@@ -9,7 +9,7 @@ from embedshard.errors import InvalidArgument
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire import storage_pb2 as stored
 from embedshard_server.config import check_shard_count
-from embedshard_server.devices.cpu import CpuDevice
+from embedshard_server.devices import open_device
 from embedshard_server.durability import ages, history, snapshots
 from embedshard_server.durability.folder import CLUSTER, RELAYOUT, DataFolder, ShardFolder
 from embedshard_server.durability.row_files import FILE_BYTES, RowWriter
@@ -71,7 +71,7 @@ def _convert(
         ]
         for shard in range(old_shards):
             progress(shard, old_shards)
-            device = CpuDevice()
+            device = open_device("cpu")
             store = Store(device, device.budget, rules, deal_buckets(old_shards), shard)
             with closing(ShardFolder(data.shard_path(shard), data.cluster_id, shard)) as folder:
                 history.check_neighbours(folder, range(old_shards))

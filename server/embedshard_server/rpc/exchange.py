@@ -163,7 +163,8 @@ class _Exchange:
 
     def _receive(self, piece: pb.Write, data: Data) -> None:
         expected, end = self._due(), piece.end
-        block = written_block(piece, data, self.lent, self._shard.store.device)
+        alone = end != pb.Write.MORE and not self._write
+        block = written_block(piece, data, self.lent, self._shard.store.device, alone=alone)
         if 0 < piece.sequence < expected and not self._write:
             return
         if piece.sequence != expected:

@@ -23,8 +23,8 @@ _LARGEST_BLOCK = 8 * BLOCK_ROWS + BLOCK_BYTES
 Arrays = Callable[[], Sequence[Any]]
 
 
-def written_block(write: pb.Write, data: Data, lent: Lent, device: Device) -> Block:
-    """With its values in full, in memory that the client cannot reach."""
+def written_block(write: pb.Write, data: Data, lent: Lent, device: Device, *, alone: bool) -> Block:
+    """With its values in full, in memory that the client cannot reach. It is `alone` if its write has no other."""
     message = write.block
     if write.HasField("place"):
         place = write.place
@@ -39,12 +39,9 @@ def written_block(write: pb.Write, data: Data, lent: Lent, device: Device) -> Bl
     else:
         return Block(message.tables, message.counts, message.rates, data.take(message.size))
     size = len(ids) + len(values) * (1 + message.bfloat16)
-    # The checks, the log and the upload all use this one copy. A small message's values go with their launch instead.
-    own = (
-        device.host_buffer(size)
-        if size >= SMALL_BYTES or write.HasField("place")
-        else np.empty(size, np.uint8)
-    )
+    # The checks, the log and the upload all use this one copy. A small write's values go with their launch instead.
+    small = alone and len(values) * (1 + message.bfloat16) < SMALL_BYTES
+    own = np.empty(size, np.uint8) if small else device.host_buffer(size)
     own[: len(ids)] = ids
     if not message.bfloat16:
         own[len(ids) :] = values
@@ -67,7 +64,8 @@ def read_block(read: pb.Read, data: Data, lent: Lent, device: Device) -> tuple[B
         raise ProtocolError(f"read {read.ticket} is too large, or the room for its result is not aligned")
     ids = lent.view(place.segment, place.ids, message.size).tobytes()
     room = lent.view(place.segment, place.rows, place.size)
-    lent.pin(place.segment, device)
+    if read.kind != pb.Read.CONTAINS and not message.bfloat16:  # only then does the device write there itself
+        lent.pin(place.segment, device)
     return Block(message.tables, message.counts, b"", ids), room
 
 

@@ -55,18 +55,18 @@ class Shard:
 
     def __init__(self, config: ShardConfig) -> None:
         self._config = config
-        device = open_device(config.device, config.shards_on_device, config.memory_budget)
-        on_cpu = device.name == "cpu"
-        self.device = (
-            device.name if on_cpu else f"{device.name} ({device.model}, {format_size(device.memory)})"
-        )
+        on_cpu = config.device == "cpu"
         memory = plan_memory(
             len(config.neighbours), config.memory_budget if on_cpu else None, on_gpu=not on_cpu
+        )
+        device = open_device(config.device, config.shards_on_device, config.memory_budget, memory)
+        self.device = (
+            device.name if on_cpu else f"{device.name} ({device.model}, {format_size(device.memory)})"
         )
         host_budget = (
             device.budget
             if on_cpu
-            else Budget(memory.default_budget, "host memory for its index", memory.largest_budget)
+            else Budget(memory.default_budget, "host memory for its index", memory.recovery_budget)
         )
         owners = deal_buckets(config.shards)
         self._rules = load_rules(config.optimizer_modules)
@@ -78,11 +78,10 @@ class Shard:
         self._server = grpc.server(
             self._threads,  # type: ignore[arg-type]
             interceptors=[CallWatch(self._streams, self._guard)],
-            # Or two servers would share a port silently.
             options=[
                 *TRANSPORT_OPTIONS,
                 ("grpc.compression_enabled_algorithms_bitset", 1),  # none, or a small message could grow huge
-                ("grpc.so_reuseport", 0),
+                ("grpc.so_reuseport", 0),  # or two servers would share a port silently
             ],
             maximum_concurrent_rpcs=MOST_CALLS,
         )
