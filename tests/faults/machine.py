@@ -1,4 +1,4 @@
-"""`embedshard serve` on a simulated disk, and on ports that stay the same when it is started again."""
+"""`embedshard serve` with a simulated disk and clock, and on ports that stay the same when it is started again."""
 
 import os
 import random
@@ -6,33 +6,22 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import embedshard as es
 from tests.cli.processes import DEVICES, EMBEDSHARD, ROOT, children_of, running
 from tests.durability.folders import lay_out
+from tests.faults.clock import SimulatedClock
 from tests.faults.disk import SimulatedDisk
 from tests.proxy import eventually
 
 PATIENCE = 120  # seconds; a first start compiles
 
 
-def connect_patiently(address, **options):
-    """A new client reports a closed port after a few seconds, and a restart on a busy machine may take longer."""
-    deadline = time.monotonic() + options["timeout"]
-    while True:
-        try:
-            return es.connect(address, **options)
-        except es.Unavailable:
-            if time.monotonic() > deadline:
-                raise
-
-
 class Machine:
-    def __init__(self, folder, *, shards, segment_bytes, log_limit, mutant=None):
-        self.disk = SimulatedDisk(folder)
+    def __init__(self, folder, *, shards, segment_bytes, log_limit, memory_budget=None, mutant=None):
+        self.disk, self.clock = SimulatedDisk(folder), SimulatedClock(folder)
+        self.clock.set(0)
         self._folder, self._output = folder, Path(folder, "output")
         lay_out(self.disk.root / "data", shards, segment_bytes)
         self.disk.sync_everything()
@@ -50,6 +39,9 @@ class Machine:
             "EMBEDSHARD_CHECKPOINT_DIR": str(self.disk.root / "checkpoints"),
             "EMBEDSHARD_LOG_LIMIT": log_limit,
         }
+        if memory_budget:
+            self._environment["EMBEDSHARD_MEMORY_BUDGET"] = str(memory_budget)
+        self._environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile the source
         self._supervisor = None
         self._orphans = []
 
@@ -68,6 +60,10 @@ class Machine:
 
     def output(self):
         return self._output.read_text()
+
+    def starts(self):
+        """How often a shard has begun to serve."""
+        return self.output().count(": recovered ")
 
     def wait_until(self, condition):
         def check():

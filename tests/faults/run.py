@@ -8,10 +8,17 @@ import random
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
 import embedshard as es
+from tests.faults import shard_hooks
+from tests.faults.clock import YEAR
 from tests.faults.machine import PATIENCE, Machine
-from tests.faults.writers import Owner, Sharer, verify
+from tests.faults.replacer import Replacer
+from tests.faults.retention import Evicter, Survivor
+from tests.faults.worker import Conditions
+from tests.faults.writers import SHARED_IDS, Owner, Sharer, verify_shared_rows
 from tests.proxy import FAULTS, Proxy
 from tests.wire.nearby import TRANSPORTS
 
@@ -36,7 +43,10 @@ KINDS = (
     "full disk",
     "I/O error",
 )
+JUMP_FORWARD, JUMP_BACK = "clock set forward", "clock set back"
 _SHARERS = 3
+_FAULTS_IN_A_JOB = 2  # a client gives up a job that restarts have broken ten times
+_TIGHT_BUDGET = 330 * (SHARED_IDS + 3500)  # for all shards. A row takes about 330 bytes.
 
 
 def draw_faults(seed):
@@ -47,12 +57,15 @@ def draw_faults(seed):
     return list(zip(kinds, moments, strict=True))
 
 
-def run(folder, seed, faults, *, shards=2, mutant=None, log_limit=None):
-    """Raise if an update was lost or doubled, or anything failed that should not. Returns the `Run`."""
+def run(folder, seed, faults, *, awaited=(), **layout):
+    """Raise if the server and a model disagree, or anything failed that should not. Returns the `Run`.
+
+    The workers go on after the last fault until each of the `awaited` effects has happened.
+    """
     with ExitStack() as stack:
-        this = Run(stack, folder, seed, shards, mutant, log_limit)
+        this = Run(stack, folder, seed, **layout)
         try:
-            this.play(faults)
+            this.play(faults, awaited)
         except BaseException as failure:
             failure.add_note(f"Seed {seed}, after {dict(this.fired)}. The server said:")
             failure.add_note(this.machine.output()[-4000:])
@@ -63,41 +76,64 @@ def run(folder, seed, faults, *, shards=2, mutant=None, log_limit=None):
 class Run:
     """`fired` counts faults by kind and moment, and `effects` what came of them or happened besides."""
 
-    def __init__(self, stack, folder, seed, shards, mutant, log_limit):
-        self.fired, self.effects = Counter(), Counter()
+    def __init__(self, stack, folder, seed, *, shards=2, tight_budget=False, mutant=None, log_limit=None):
+        self.fired, self._effects = Counter(), Counter()
         self._stack, self._seed, self._random = stack, seed, random.Random(seed)
         self.machine = Machine(
             folder,
             shards=shards,
             segment_bytes=self._random.choice([2**18, 2**19, 2**20]),
             log_limit=log_limit or self._random.choice(["1MiB", "4MiB", "12MiB"]),
+            memory_budget=_TIGHT_BUDGET // shards if tight_budget else None,
             mutant=mutant,
         )
         stack.callback(self.machine.kill_everything)
         self._disk = self.machine.disk
         self._writers, self._proxies = [], []
-        self._sound_since = -math.inf
+        self._conditions = Conditions(self.machine.addresses, Path(folder), tight_budget, self.machine.starts)
+        self._clock_offset, self._others_flushed = 0, []
 
-    def play(self, faults):
+    @property
+    def effects(self):
+        counters = [writer.done for writer in self._writers] + [proxy.faults for proxy in self._proxies]
+        seen_by_shards = shard_hooks.counts(self._conditions.folder)
+        return sum((counter.copy() for counter in counters), self._effects + seen_by_shards)
+
+    def play(self, faults, awaited):
         self.machine.start()
         self._start_writers()
         for kind, moment in faults:
             self._await_flushes()
+            self._move_clock()
             pid = self._await_moment(moment)
             getattr(self, "_" + kind.lower().replace(" ", "_").replace("/", ""))(pid)
             self._disk.release()
             self.fired[kind, moment] += 1
         self._await_flushes()
+        self._move_clock()
+        try:
+            self._wait_until(lambda: time.sleep(0.05) or not set(awaited) - self.effects.keys())
+        except AssertionError as error:
+            error.add_note(f"These had yet to happen: {set(awaited) - self.effects.keys()}")
+            raise
         for writer in self._writers:
             writer.stopping.set()
         self._wait_until(lambda: not any(writer.is_alive() for writer in self._writers))
         self._power_loss(None, survival=0)  # all that was acknowledged must be on disk by now
         with es.connect(self.machine.addresses[0], timeout=PATIENCE) as client:
-            verify(client, self._writers[:-1], self._writers[-1])
-        for writer in self._writers:
-            self.effects.update(writer.done + Counter({"write refused": writer.refusals}))
-        for proxy in self._proxies:
-            self.effects.update(proxy.faults)
+            verify_shared_rows(client, self._writers[:_SHARERS])
+            for writer in self._writers[:-1]:
+                writer.verify(client)
+            client.drop_table("steady")  # the owner's restores need room
+            self._writers[-1].verify(client)
+
+    def _move_clock(self):
+        """To another of: the real time, a year ahead, and a year ago."""
+        before = self._clock_offset
+        self._clock_offset = self._random.choice([offset for offset in (-YEAR, 0, YEAR) if offset != before])
+        self.machine.clock.set(self._clock_offset)
+        self._conditions.clock_jumps += 1
+        self._effects[JUMP_FORWARD if self._clock_offset > before else JUMP_BACK] += 1
 
     def _start_writers(self):
         """Each dials one shard through a proxy that breaks its connections now and then.
@@ -105,19 +141,18 @@ class Run:
         Some stay on gRPC. The others move to the shards' doors, and break those streams themselves.
         """
         addresses = self.machine.addresses
-        for number in range(_SHARERS + 1):
+        kinds = [partial(Sharer, number=number) for number in range(_SHARERS)]
+        kinds += [partial(Replacer, grouped=self._seed % 3 == 0), Evicter, Survivor, Owner]
+        for number, kind in enumerate(kinds):
             seed = self._seed * 100 + number
             proxy = Proxy(addresses[(number + 1) % len(addresses)], seed=seed, lifetimes=(2e4, 1e8))
             self._proxies.append(self._stack.enter_context(proxy))
-            transport = TRANSPORTS[(number + (self._seed if number == _SHARERS else 0)) % 2]
-            if number < _SHARERS:
-                writer = Sharer(proxy.address, transport, seed, number)
-            else:
-                writer = Owner(proxy.address, transport, seed, lambda since: self._sound_since > since)
+            transport = TRANSPORTS[(number + (self._seed if number >= _SHARERS else 0)) % 2]
+            writer = kind(self._conditions, proxy.address, transport, seed)
             if transport == "grpc":  # so that even a short run meets one
                 proxy.plan((FAULTS[seed % len(FAULTS)], 2000))
             self._writers.append(writer)
-            self._stack.callback(_abandon, writer)
+            self._stack.callback(writer.abandon)
         for writer in self._writers:
             writer.start()
 
@@ -131,13 +166,17 @@ class Run:
 
         self.machine.wait_until(check)
 
-    def _flushed(self):
-        """A condition: every writer has had writes acknowledged that it made after now."""
-        before = {writer: writer.flushes for writer in self._writers}
+    def _flushed(self, writers=None):
+        """A condition: these workers, by default the sharers, have finished a flush that they began after now."""
+        before = {writer: writer.flushes for writer in writers or self._writers[:_SHARERS]}
         return lambda: all(writer.flushes > flushes + 1 for writer, flushes in before.items())
 
     def _await_flushes(self):
+        """The sharers show that every shard serves. The other workers' jobs take longer, and may span a few faults."""
+        self._others_flushed.append(self._flushed(self._writers[_SHARERS:]))
         self._wait_until(self._flushed())
+        if len(self._others_flushed) > _FAULTS_IN_A_JOB:
+            self._wait_until(self._others_flushed.pop(0))
 
     def _await_moment(self, moment):
         """Hold a shard's thread at that moment, and return the shard's process id."""
@@ -156,7 +195,7 @@ class Run:
 
     def _crash(self, pids, effect):
         self.machine.kill(pids)
-        self.effects[effect] += len(pids)
+        self._effects[effect] += len(pids)
 
     # The kinds of fault. `pid` is the shard that is being held.
 
@@ -181,7 +220,7 @@ class Run:
         self.machine.kill_everything()
         self._disk.release()
         survival = self._random.choice([0, 0.5, 0.5, 0.9, 0.99]) if survival is None else survival
-        self.effects.update(self._disk.lose_power(self._random, survival))
+        self._effects.update(self._disk.lose_power(self._random, survival))
         self.machine.start()
 
     def _cut_connections(self, pid):
@@ -202,11 +241,11 @@ class Run:
 
     def _full_disk(self, pid):
         """Until a write has been refused; sometimes a shard has to start on it too."""
-        before = sum(writer.told_full for writer in self._writers)
+        before = sum(writer.told_disk_full for writer in self._writers)
         with self._unsound():
             self._disk.fill()
             self._disk.release()
-            self._wait_until(lambda: sum(writer.told_full for writer in self._writers) > before)
+            self._wait_until(lambda: sum(writer.told_disk_full for writer in self._writers) > before)
             if self._random.random() < 0.3:
                 self._crash([pid], "kill on a full disk")
                 time.sleep(2)
@@ -219,16 +258,6 @@ class Run:
 
     @contextmanager
     def _unsound(self):
-        self._sound_since = math.inf
+        self._conditions.sound_since = math.inf
         yield
-        self._sound_since = time.monotonic()
-
-
-def _abandon(writer):
-    """Without waiting for a server that may be gone."""
-    writer.stopping.set()
-    connection = writer.client._connection
-    with connection.window.changed:
-        connection.window.settled = connection.window.newest
-        connection.window.failures.clear()
-    connection.close()
+        self._conditions.sound_since = time.monotonic()

@@ -19,7 +19,7 @@ import pytest
 
 import embedshard as es
 from tests.contents import stored
-from tests.faults.machine import PATIENCE, connect_patiently
+from tests.faults.machine import PATIENCE
 from tests.retention import model
 from tests.soak.board import RANKS, WRITERS, Board
 from tests.soak.lanes import LARGE_EVERY, SHARDS, WIDTH, Lane, same, shard_of
@@ -54,7 +54,7 @@ class Setting:
     checkpoints: Path
 
     def connect(self, address=None, token=TOKEN, **options):
-        return connect_patiently(
+        return es.connect(
             address or self.addresses[0], token=token, tls=self.tls, timeout=PATIENCE, **options
         )
 
