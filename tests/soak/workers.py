@@ -233,6 +233,7 @@ class Keeper(Worker):
     def run(self):
         self.connect()
         self.models, self.timed = {}, deque()
+        self.served, self.last_flush = 0.0, None
         for name, policies in _POLICIES.items():
             self.client.create_table(name, model.WIDTH, **model.TABLE, **policies)
             if evict := policies.get("evict"):
@@ -253,6 +254,7 @@ class Keeper(Worker):
             elif since == 5 and checkpoints % (2 * _CHAIN) == _CHAIN - 1:
                 name, self.models = saved
                 assert self.client.restore(name, tables=list(_POLICIES)) == name.encode()
+                self.last_flush = None  # rows do not age while a shard loads a restore
                 self.check_policies(self.client)
                 self.count("restores")
         return None
@@ -278,16 +280,25 @@ class Keeper(Worker):
         self.count("writes under a policy")
 
     def write_timed(self, number):
-        """A row is written at some time between the push and its acknowledgement, so only those are sure."""
-        table, ids, pushed = self.client.table("timed"), number * 256 + np.arange(256), time.time()
+        """A row is written at some time between the push and its acknowledgement, so only those are sure.
+
+        Rows age only while their shard serves. So `served` adds up the times from one flush to the next push in
+        which no stream broke.
+        """
+        table, ids = self.client.table("timed"), number * 256 + np.arange(256)
+        pushed = time.monotonic()
         table.push(ids, np.ones((len(ids), WIDTH), np.float32))
         self.client.flush()
-        self.timed.append((ids, pushed, time.time()))
+        streams = [(link, link.streams) for link in self.client._connection.links]
+        if self.last_flush and self.last_flush[1] == streams:
+            self.served += pushed - self.last_flush[0]
+        self.last_flush = time.monotonic(), streams
+        self.timed.append((ids, pushed, self.served))
         ids, pushed, _ = self.timed[self.random.integers(len(self.timed))]
         rows = table.lookup(ids)
-        if time.time() < pushed + _SECONDS - 0.01:
+        if time.monotonic() < pushed + _SECONDS - 0.01:
             same("rows that have not expired", rows, np.full_like(rows, -1))
-        while self.timed and time.time() > self.timed[0][2] + _SECONDS + 0.01:
+        while self.timed and self.served > self.timed[0][2] + _SECONDS + 0.01:
             ids = self.timed.popleft()[0]
             assert not table.contains(ids).any(), f"rows outlived their {_SECONDS} s"
             self.count("losses to expiry by seconds", len(ids))
