@@ -168,3 +168,15 @@ def test_misuse_says_what_to_write_and_changes_nothing(client, table):
         with pytest.raises(es.InvalidArgument, match=message):
             call()
     assert table.step == 0
+
+
+def test_a_gradient_for_rows_that_were_replaced_is_refused(client, new_table, tmp_path):
+    table = new_table()
+    table.assign([1], np.zeros((1, table.spec.width)))
+    table.client.export_table(table.name, tmp_path / "t.npz")
+    batch = Embeddings(client).lookup({table.name: [1]})
+    client.import_table(table.name, tmp_path / "t.npz")
+    batch.push(ones_like(batch))
+    with pytest.raises(es.Replaced):
+        client.flush()
+    assert not table.lookup([1]).any()

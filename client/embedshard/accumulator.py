@@ -21,16 +21,22 @@ class Accumulator:
         self._table = table
         self._lock = threading.Lock()
         self._parts: list[CooGradient] = []
+        self._known = table._known  # as of the first part
 
     def add(self, ids: Any, gradients: Any = None) -> None:
         """Add what `Table.push` takes. The arrays may be reused at once; a bad gradient adds nothing."""
-        spec = self._table.spec
+        if self._table._connection.window.outdated:
+            self._table.client._refresh()
+        known = self._table._known
+        spec = known.spec
         ids, rows = gradient_rows(spec, ids if gradients is None else (ids, gradients))
         route = Route(self._table._bundle, [ids])
         merged = np.empty((len(route.ids), spec.width), spec.real)
         route.merge(np.array([address_of(rows)]), merged, gradient=True)
         part = CooGradient.from_unsorted(route.ids, merged)
         with self._lock:
+            if not self._parts:
+                self._known = known
             self._parts.append(part)
             # Merging whenever the entries have doubled bounds both the memory and the total work.
             if sum(later.nnz + 1 for later in self._parts[1:]) > self._parts[0].nnz:
@@ -44,7 +50,8 @@ class Accumulator:
     def push(self, *, lr: float | None = None) -> None:
         """Push the sum, as a step even if it is empty, and start again. If the push raises, the sum is kept."""
         with self._lock:
-            self._table.push(self._merged(), lr=lr)
+            known = self._known if self._parts else self._table._known
+            self._table.client._push([known], {known.spec.name: self._merged()}, lr)
             self._parts = []
 
     def clear(self) -> None:

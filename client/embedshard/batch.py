@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from embedshard import transfer
 from embedshard.errors import InvalidArgument
 from embedshard.wire import embedshard_pb2 as pb
-from embedshard.wire.routing import Route
+from embedshard.wire.routing import Known, Route
 
 if TYPE_CHECKING:
     from embedshard.client import Client
@@ -33,6 +33,10 @@ class Batch(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def _as_read(self) -> dict[str, Known]:
+        """By name, the tables as they were when the rows were read."""
+        return {table.spec.name: table for route in self._routes for table in route.bundle.tables}
 
     def push(self, gradients: Mapping[str, Any], *, lr: transfer.Rate = None) -> None:
         """One step for each table named, from gradients shaped like its rows. Otherwise like `Client.push`."""

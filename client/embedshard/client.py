@@ -88,7 +88,7 @@ class Client:
         self._lock = threading.Lock()
         self._by_name: dict[str, Table] = {}
         self._opened: set[str] = set()  # every table that it has had a handle on, for checkpoints
-        self._bundles: dict[tuple[Table, ...], list[Bundle]] = {}
+        self._bundles: dict[tuple[tuple[int, int], ...], list[Bundle]] = {}
         self._changes = 0  # to the handles
         # Not `close`: collection can happen on the very threads that closing waits for.
         weakref.finalize(self, connection.close_soon).atexit = False
@@ -140,7 +140,7 @@ class Client:
         tables = self._named(ids, "ids")
         out = outputs_for(tables, out)
         arrays = {name: as_ids(ids[name], table._ids_noun) for name, table in tables.items()}
-        routes = self._routes(list(tables.values()), arrays)
+        routes = self._routes([table._known for table in tables.values()], arrays)
         return Batch(self, tables, routes, transfer.lookup(self._connection, routes, arrays, out, missing))
 
     def prefetch(
@@ -159,13 +159,16 @@ class Client:
         If any of it is invalid, none of it is sent. `lr` is one rate for all, or rates by table name.
         """
         tables = self._named(gradients, "gradients")
+        self._push([table._known for table in tables.values()], gradients, lr)
+
+    def _push(self, tables: Sequence[Known], gradients: Mapping[str, Any], lr: transfer.Rate) -> None:
+        """To the tables as they were when their gradients' rows were read, so that the shards refuse stale ones."""
+        self._check()
         ids, rows = {}, {}
-        for name, table in tables.items():
-            ids[name], rows[name] = gradient_rows(table.spec, gradients[name])
+        for _, _, spec in tables:
+            ids[spec.name], rows[spec.name] = gradient_rows(spec, gradients[spec.name])
         if tables or self.group:
-            transfer.write(
-                self._connection, pb.Write.PUSH, self._routes(list(tables.values()), ids), rows, lr
-            )
+            transfer.write(self._connection, pb.Write.PUSH, self._routes(tables, ids), rows, lr)
 
     def flush(self) -> None:
         """Wait until every shard has acknowledged every earlier push; raise the first that failed."""
@@ -195,7 +198,9 @@ class Client:
         All of them are restored or none. Other tables stay. Pushes that were made for the earlier rows are refused.
         Without `tables`, it raises `Conflict` rather than discard writes to a table that is not the checkpoint's own.
         """
-        extra = calls.restore(self._connection, name, tables)
+        extra, restored = calls.restore(self._connection, name, tables)
+        with self._lock:
+            self._opened.update(restored)
         self._refresh()
         return extra
 
@@ -370,14 +375,14 @@ class Client:
             raise InvalidArgument(f"expected {noun} by table name, not {type(given).__name__}")
         return {name: self._by_name.get(name) or self.table(name) for name in given}
 
-    def _routes(self, tables: Sequence[Table], ids: Mapping[str, Ids]) -> list[Route]:
-        cache, selection = self._bundles, tuple(tables)
+    def _routes(self, tables: Sequence[Known], ids: Mapping[str, Ids]) -> list[Route]:
+        cache, selection = self._bundles, tuple([table[:2] for table in tables])
         bundles = cache.get(selection)
         if bundles is None:
             alike: dict[Any, list[Known]] = {}
             # A shard makes one kernel call for neighbours that are stored and trained alike.
             for table in sorted(tables, key=lambda table: (table.spec.dtype, repr(table.spec.optimizer))):
-                alike.setdefault((table.spec.width, table.spec.real), []).append(table._known)
+                alike.setdefault((table.spec.width, table.spec.real), []).append(table)
             if len(cache) >= _CACHED_SELECTIONS:
                 cache.clear()
             bundles = cache[selection] = [

@@ -16,6 +16,7 @@ from embedshard.features.pooling import group_and_locate
 from embedshard.recycling import recycled
 from embedshard.sparse.shapes import frozen
 from embedshard.spec import TableSpec
+from embedshard.wire.routing import Known
 
 __all__ = ["Embeddings", "PaddedBatch"]
 
@@ -35,7 +36,7 @@ class PaddedBatch:
     positions: dict[str, jax.Array]
     unique_ids: dict[str, Ids]
     _client: Client = field(repr=False)
-    _specs: dict[str, TableSpec] = field(repr=False)
+    _tables: dict[str, Known] = field(repr=False)
 
     def push(self, gradients: Mapping[str, Any], *, lr: transfer.Rate = None) -> None:
         """One step for each table named, from the gradient of `rows`; that of the padding is dropped.
@@ -51,9 +52,11 @@ class PaddedBatch:
             if name not in self.rows:
                 raise InvalidArgument(f"table {name!r} is not in this batch, which has {list(self.rows)}")
             shape, ids = self.rows[name].shape[:1], self.unique_ids[name]
-            padded = transfer.rows_for(self._specs[name], shape, gradient, "gradient of its padded rows")
+            padded = transfer.rows_for(
+                self._tables[name].spec, shape, gradient, "gradient of its padded rows"
+            )
             unpadded[name] = ids, padded[: len(ids)]
-        self._client.push(unpadded, lr=lr)
+        self._client._push([self._tables[name] for name in unpadded], unpadded, lr)
 
 
 class Embeddings:
@@ -87,20 +90,20 @@ class Embeddings:
             name: self._size(name, len(own) + (name in self._padding_ids), positions[name].size)
             for name, own in unique_ids.items()
         }
-        rows = self._client._read(lambda: self._padded_rows(unique_ids, sizes, missing))
+        rows, as_read = self._client._read(lambda: self._padded_rows(unique_ids, sizes, missing))
         arrays = jax.device_put((rows, positions))
         _check_not_traced("lookup", arrays)
-        specs = {name: table.spec for name, table in tables.items()}
-        return PaddedBatch(arrays[0], arrays[1], unique_ids, self._client, specs)
+        return PaddedBatch(arrays[0], arrays[1], unique_ids, self._client, as_read)
 
-    def _padded_rows(self, ids: dict[str, Ids], sizes: dict[str, int], missing: str) -> dict[str, Values]:
+    def _padded_rows(
+        self, ids: dict[str, Ids], sizes: dict[str, int], missing: str
+    ) -> tuple[dict[str, Values], dict[str, Known]]:
         rows, found = {}, {}
         for name, table in self._client._named(ids, "ids").items():
             rows[name] = recycled((sizes[name], table.spec.width), table.spec.real)
             rows[name][len(ids[name]) :] = 0
             found[name] = rows[name][: len(ids[name])]
-        self._client._lookup(ids, found, missing)
-        return rows
+        return rows, self._client._lookup(ids, found, missing)._as_read()
 
     def _size(self, name: str, needed: int, given: int) -> int:
         """How many rows to pad to, for `given` ids that need `needed` rows.

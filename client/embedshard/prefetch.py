@@ -54,7 +54,7 @@ class Prefetch:
         """The plain lookup will report a failure, if it still stands."""
         with self._lock, suppress(Exception):
             if not self._asked:
-                routes = self._client._routes(list(self._tables.values()), self._ids)
+                routes = self._client._routes([table._known for table in self._tables.values()], self._ids)
                 fetch = Fetch(self._client._connection, routes, self._ids, self._out, self._missing)
                 fetch.changes()
                 self._fetched = fetch

@@ -144,3 +144,58 @@ def test_replacing_one_table_never_tears_a_push_to_another(
     for address in server.addresses:
         with RawShard(address) as shard:
             assert shard.GetStatus().steps[shard.table("keep").id] == pushes
+
+
+def test_a_resume_spares_a_table_that_the_other_job_made_anew(a, b):
+    add(b)
+    a.client.checkpoint("a-0")
+    b.client.drop_table("b")
+    b = b.client.create_table("b", **SUMS)
+    with pytest.raises(es.Conflict, match=r"also has \['b'\]"):
+        a.client.restore("a-0")
+    assert values(b) == [0]
+
+
+def test_a_new_servers_table_with_other_settings_is_spared(a, b, connect):
+    a.client.checkpoint("a-0")
+    client = connect(3)
+    client.create_table("b", 8)
+    with pytest.raises(es.Conflict, match=r"also has \['b'\]"):
+        client.restore("a-0")
+    assert client.table("b").spec.width == 8
+
+
+def test_a_client_that_has_only_restored_prunes_for_those_tables(a, b, connect):
+    for name in ("a-0", "a-1", "b-0", "b-1"):
+        (a if name < "b" else b).client.checkpoint(name)
+    resumed = connect(2)
+    resumed.restore("a-1")
+    assert resumed.prune_checkpoints(keep_last=1) == ["a-0"]
+
+
+def test_the_command_prunes_for_the_tables_that_it_names(a, b, saving_server, embedshard):
+    for name in ("a-0", "b-0", "b-1"):
+        (a if name < "b" else b).client.checkpoint(name)
+    embedshard("checkpoint", "a-1", "--table", "a", "--keep-last", "1", "--address", saving_server(2).address)
+    assert [each.name for each in a.client.checkpoints()] == ["b-0", "b-1", "a-1"]
+
+
+def test_an_incremental_checkpoint_never_needs_the_other_jobs(a, b):
+    a.client.checkpoint("a-0")
+    assert b.client.checkpoint("b-0", incremental=True).base is None
+    assert a.client.checkpoint("a-1", incremental=True).base == "a-0"
+
+
+def test_an_accumulator_keeps_its_sum_off_restored_rows(a, connect):
+    a.client.checkpoint("a-0")
+    accumulator = a.accumulator()
+    accumulator.add(IDS, ADD_ONE)
+    connect(2).restore("a-0")
+    assert values(a) == [0]
+    accumulator.add(IDS, ADD_ONE)
+    accumulator.push()
+    with pytest.raises(es.Replaced):
+        a.client.flush()
+    accumulator.add(IDS, ADD_ONE)
+    accumulator.push()
+    assert values(a) == [1]

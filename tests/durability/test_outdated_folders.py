@@ -4,9 +4,11 @@ import shutil
 
 import numpy as np
 import pytest
+from google.protobuf import json_format
 
 import embedshard as es
 from embedshard.wire import embedshard_pb2 as pb
+from embedshard.wire import storage_pb2 as stored
 from embedshard_server.durability.history import is_outdated
 from embedshard_server.durability.reshard import reshard
 from tests.durability.folders import files_in, lay_out
@@ -76,3 +78,13 @@ def test_a_folder_is_outdated_if_another_has_seen_more(seen, outdated):
 
     own = pb.History(runs=[run(5, 50, 100), run(6, 60, 200)])
     assert is_outdated(1, own, pb.History(seen={1: run(*seen)})) == outdated
+
+
+def test_shards_note_each_others_runs_before_they_serve(backups, tmp_path):
+    shutil.copytree(backups / "earlier", tmp_path / "running")
+    with es.local(devices="cpu", data_dir=tmp_path / "running"):
+        heads = [(path / "shard.json").read_text() for path in tmp_path.glob("running/*/shard-?")]
+    histories = [
+        json_format.Parse(head, stored.ShardFile(), ignore_unknown_fields=True).history for head in heads
+    ]
+    assert [[run.number for run in history.seen.values()] for history in histories] == [[2], [2]]

@@ -98,6 +98,14 @@ def test_counters_beyond_the_budget_refuse_the_push():
         assert (shard.step("t"), shard.host_budget.used) == (1, 0)
 
 
+def test_a_push_to_stored_rows_needs_no_counters():
+    with Shard(device_named("cpu"), host_budget=Budget(2**20, "memory")) as shard:
+        shard.create("t", WIDTH, **TABLE, admit=es.AfterPushes(2))
+        shard.assign({"t": ([1], np.zeros((1, WIDTH)))})
+        push(shard, [1])
+        assert shard.lookup("t", np.array([1])).all()
+
+
 def test_a_full_shard_makes_room_from_expired_rows(wall):
     with Shard(device_named("cpu"), host_budget=Budget(300_000, "memory")) as shard:
         shard.create("t", WIDTH, **TABLE, expire=es.AfterSeconds(5))

@@ -138,3 +138,31 @@ BAD_SETUP = {
 def test_bad_setup(new_table, message):
     with pytest.raises(es.InvalidArgument, match=message):
         BAD_SETUP[message](new_table)
+
+
+@pytest.mark.parametrize("accumulated", [False, True])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_gradients_for_rows_that_were_replaced_are_refused(
+    client, new_table, tmp_path, device, pooled, accumulated
+):
+    replaced, kept = new_table(), new_table()
+    replaced.assign(IDS, torch.zeros(5, 4))
+    client.export_table(replaced.name, tmp_path / "t.npz")
+    layers = nn.ModuleList((EmbeddingBag if pooled else Embedding)(x) for x in (replaced, kept)).to(device)
+    optimizer = Optimizer(layers)
+
+    def backward():
+        sum(layer(IDS[:, None]).sum() for layer in layers).backward()
+
+    backward()
+    client.import_table(replaced.name, tmp_path / "t.npz")
+    if accumulated:
+        backward()
+    optimizer.step()
+    with pytest.raises(es.Replaced):
+        client.flush()
+    assert (replaced.lookup(0)[0], kept.lookup(0)[0]) == (0, -1 - accumulated)
+    optimizer.zero_grad()
+    backward()
+    optimizer.step()
+    assert replaced.lookup(0)[0] == -1

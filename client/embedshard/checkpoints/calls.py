@@ -94,7 +94,10 @@ def save(
     return CheckpointInfo.of(pb.Checkpoint.FromString(result))
 
 
-def restore(connection: Connection, name: str, tables: Sequence[str] | None) -> bytes | None:
+def restore(
+    connection: Connection, name: str, tables: Sequence[str] | None
+) -> tuple[bytes | None, list[str]]:
+    """Returns the checkpoint's extra bytes, and the tables that the caller asked for or that it was saved for."""
     job = pb.RestoreJob(name=check_checkpoint_name(name), tables=_names(tables))
     found = _find(connection, name)
     job.checkpoint_id = found.id
@@ -104,7 +107,7 @@ def restore(connection: Connection, name: str, tables: Sequence[str] | None) -> 
     ]
     result = _run(connection, pb.JobRequest(id=secrets.token_hex(16), restore=job))
     connection.saw(pb.Catalog.FromString(result))
-    return b"".join(pieces) if pieces else None
+    return b"".join(pieces) if pieces else None, list(job.tables or found.own_tables)
 
 
 def listed(connection: Connection) -> list[CheckpointInfo]:

@@ -92,7 +92,7 @@ class _Expanded(torch.autograd.Function):
         given = _on_host(gradient, route.bundle.real)
         rows = recycled((len(route.ids), route.bundle.width), given.dtype)
         merge(np.array([address_of(given)]), route.starts, route.order, route.bounds, rows, False, np.inf)
-        return None, None, ctx.handle.receive(Rows.of(route.ids, rows))
+        return None, None, ctx.handle.receive(Rows.of(route.bundle.tables[0], route.ids, rows))
 
 
 class _Pooled(torch.autograd.Function):
@@ -108,7 +108,7 @@ class _Pooled(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         # Not the batch, which would keep the outputs' memory until backward.
         ctx.handles, ctx.layout, ctx.pooling = layer._handles, layout, batch._pooling
-        ctx.shapes, ctx.real = batch._shapes, batch._real
+        ctx.shapes, ctx.real, ctx.tables = batch._shapes, batch._real, batch._batch._as_read()
         return tuple(map(torch.from_numpy, batch))
 
     @staticmethod
@@ -128,7 +128,9 @@ class _Pooled(torch.autograd.Function):
             }
         parts = zip(ctx.handles, ctx.needs_input_grad[3:], ctx.pooling.ids, merged, strict=True)
         return (None,) * 3 + tuple(
-            handle.receive(Rows.of(ids, rows)) if needed and handle.table.name in reached else None
+            handle.receive(Rows.of(ctx.tables[handle.table.name], ids, rows))
+            if needed and handle.table.name in reached
+            else None
             for handle, needed, ids, rows in parts
         )
 
@@ -142,6 +144,7 @@ class _Unique(torch.autograd.Function):
         ctx.handles, ctx.ids = layer._handles, ids
         ctx.set_materialize_grads(False)
         batch = layer._source.lookup(dict(zip(names, ids, strict=True)), pinned=is_gpu(device))
+        ctx.tables = batch._as_read()
         rows = tuple(upload_rows(batch[name], device) for name in names)
         ctx.mark_non_differentiable(*(x for x, given in zip(rows, parameters, strict=True) if given is None))
         return rows
@@ -162,5 +165,5 @@ class _Unique(torch.autograd.Function):
             values = (
                 gradient.detach().contiguous() if copy is None else _on_host(copy, handle.table.spec.real)
             )
-            results.append(handle.receive(Rows.of(ids, values)))
+            results.append(handle.receive(Rows.of(ctx.tables[handle.table.name], ids, values)))
         return tuple(results)

@@ -14,6 +14,7 @@ from embedshard.torch.distributed import Ranks
 from embedshard.torch.handle import Handle, is_handle, read, weak_hook
 from embedshard.torch.remote import remote_modules
 from embedshard.torch.rows import total
+from embedshard.wire.routing import Known
 
 
 class _TableGroup(dict[str, Any]):
@@ -99,17 +100,19 @@ class Optimizer(torch.optim.Optimizer):
             )
         self._ranks.before_step()
         readings = dict(zip(self._all_handles, read(self._all_handles, values=True), strict=True))
-        pushes: dict[Client, tuple[dict[str, Any], dict[str, float]]] = {}
+        pushes: dict[Client, tuple[list[Known], dict[str, Any], dict[str, float]]] = {}
         for (table, handles), group in zip(self._handles.items(), self._table_groups, strict=True):
-            gradients, rates = pushes.setdefault(table.client, ({}, {}))
+            tables, gradients, rates = pushes.setdefault(table.client, ([], {}, {}))
             if parts := [
                 rows for handle in handles if (rows := handle.for_step(readings[handle])) is not None
             ]:
-                gradients[table.name] = total(parts)[:2]
+                summed = total(parts)
+                tables.append(summed.table)
+                gradients[table.name] = summed.ids, summed.values
                 if group["lr"] or _rate(table) is not None:
                     rates[table.name] = float(group["lr"])
-        for client, (gradients, rates) in pushes.items():
-            client.push(gradients, lr=rates)
+        for client, push in pushes.items():
+            client._push(*push)
         if self.dense is not None:
             self.dense.step()
         return loss

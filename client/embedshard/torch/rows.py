@@ -15,6 +15,7 @@ from embedshard.compiled import compiled
 from embedshard.sparse.coo import CooGradient
 from embedshard.sparse.grouping import group
 from embedshard.torch.staging import upload
+from embedshard.wire.routing import Known
 
 
 class Rows(NamedTuple):
@@ -24,32 +25,35 @@ class Rows(NamedTuple):
     are needed, so that backward does not wait for the GPU.
     """
 
+    table: Known  # as it was when the rows were read
     ids: Ids
     values: Any  # an array, or a tensor on a GPU
     norm: Any  # a float, or a tensor on that GPU
 
     @classmethod
-    def of(cls, ids: Ids, values: Any) -> Rows:
+    def of(cls, table: Known, ids: Ids, values: Any) -> Rows:
         if isinstance(values, torch.Tensor):
-            return cls(ids, values, torch.linalg.vector_norm(values, dtype=torch.float64))
-        return cls(ids, values, math.sqrt(squares(values)))
+            return cls(table, ids, values, torch.linalg.vector_norm(values, dtype=torch.float64))
+        return cls(table, ids, values, math.sqrt(squares(values)))
 
     def scaled(self, factor: float) -> Rows:
         if factor == 1:
             return self
         with np.errstate(all="ignore"):  # a push refuses what is not finite
-            return Rows(self.ids, self.values * factor, self.norm * abs(factor))
+            return Rows(self.table, self.ids, self.values * factor, self.norm * abs(factor))
 
 
 def total(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
+    if len({part.table.epoch for part in parts}) > 1:  # the table was replaced, so the shards refuse the push
+        return min(parts, key=lambda part: part.table.epoch)
     if devices := [part.values.device for part in parts if isinstance(part.values, torch.Tensor)]:
         return _total_on(devices[0], parts)
     merged = CooGradient.from_unsorted(
         np.concatenate([part.ids for part in parts]), np.concatenate([part.values for part in parts])
     )
-    return Rows.of(merged.indices, merged.values)
+    return Rows.of(parts[0].table, merged.indices, merged.values)
 
 
 def _total_on(device: torch.device, parts: Sequence[Rows]) -> Rows:
@@ -60,7 +64,7 @@ def _total_on(device: torch.device, parts: Sequence[Rows]) -> Rows:
     if len(ids):
         positions, offsets = (upload(torch.from_numpy(x), device) for x in (order, starts[:-1]))
         values = functional.embedding_bag(positions, values, offsets, mode="sum")
-    return Rows.of(ids, values)
+    return Rows.of(parts[0].table, ids, values)
 
 
 @compiled

@@ -242,18 +242,20 @@ class SavePart(_message.Message):
     def __init__(self, name: _Optional[str] = ..., since: _Optional[_Mapping[int, int]] = ..., probed: bool = ...) -> None: ...
 
 class StagePart(_message.Message):
-    __slots__ = ("tables", "layers", "store_id", "relative_times", "unwritten")
+    __slots__ = ("tables", "layers", "store_id", "relative_times", "unwritten", "counted")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
     RELATIVE_TIMES_FIELD_NUMBER: _ClassVar[int]
     UNWRITTEN_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[_embedshard_pb2.Table]
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
     store_id: str
     relative_times: bool
     unwritten: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, tables: _Optional[_Iterable[_Union[_embedshard_pb2.Table, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., store_id: _Optional[str] = ..., relative_times: bool = ..., unwritten: _Optional[_Iterable[int]] = ...) -> None: ...
+    counted: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tables: _Optional[_Iterable[_Union[_embedshard_pb2.Table, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., store_id: _Optional[str] = ..., relative_times: bool = ..., unwritten: _Optional[_Iterable[int]] = ..., counted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Layer(_message.Message):
     __slots__ = ("name", "files", "rows")

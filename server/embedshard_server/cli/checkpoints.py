@@ -64,6 +64,8 @@ def checkpoint(
             client.delete_checkpoint(delete)
             print(f"Deleted {delete}.")
         if keep_last:
+            for table in tables or ():  # a client prunes only for the tables that it has opened
+                client.table(table)
             print(f"Deleted {', '.join(client.prune_checkpoints(keep_last)) or 'nothing'}.")
         if listing:
             _print_list(client.checkpoints())

@@ -64,12 +64,21 @@ class Saves:
         self._started.pop(save.id, None)
 
     def choose_base(self, manifest: stored.Manifest) -> stored.Manifest | None:
-        """Build on the newest checkpoint that has some of these tables in their present epochs, if it is whole."""
+        """Build on the newest checkpoint that has some of these tables in their present epochs, if it is whole.
+
+        One that was saved for other tables is another job's, which must stay free to delete it.
+        """
         epochs = {(table.id, table.epoch) for table in manifest.tables}
         with suppress(StorageError):  # nothing should be built on a gap
             for save in reversed(self._saves):
                 usable = save.finished and save.name != manifest.name
                 if not (base := self._checkpoints.saved(save.name, save.id) if usable else None):
+                    continue
+                if (
+                    manifest.own_tables
+                    and base.own_tables
+                    and set(base.own_tables).isdisjoint(manifest.own_tables)
+                ):
                     continue
                 if shared := {table.id for table in base.tables if (table.id, table.epoch) in epochs}:
                     if len(self._checkpoints.whole_chain(base, shared)) >= _LONGEST_CHAIN:

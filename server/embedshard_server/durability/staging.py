@@ -47,7 +47,7 @@ class Staging:
         than the tables, and is known to be whole.
         """
         folder, names = _PREFIX + job, {table.source.table_id: table.spec.name for table in request.tables}
-        layer = stored.Layer(name=folder)
+        layer, counted = stored.Layer(name=folder), set[int]()
         with self._lock, RowWriter(self._storage, folder, "rows") as writer:
             for read in resolve(source, request.layers, self._owns):
                 for rows in read.tables:
@@ -61,6 +61,7 @@ class Staging:
                         writer.add(Page(np.full(count, rows.table_id), share))
                 for table_id, counters in read.counters.items():
                     if len(counters):
+                        counted.add(table_id)
                         writer.add(Page(np.full(len(counters), table_id), {"counters": counters}))
                 if read.pure:
                     writer.add_file(read.file, read.raw)
@@ -73,6 +74,7 @@ class Staging:
             store_id=self._store_id,
             relative_times=True,
             unwritten=request.unwritten,
+            counted=sorted(counted),
         )
         return staged
 

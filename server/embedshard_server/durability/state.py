@@ -117,7 +117,10 @@ class ShardState:
             unwritten = [store.tables[table_id] for table_id in store.tables.keys() & set(staged.unwritten)]
             if written := [table for table in unwritten if store.writes[table.number]]:
                 raise meanwhile_error(written[0].spec.name)
-            promises = {family: Promise(count, set()) for family, count in rows.items()}
+            counted = {
+                self._family(entry_of(x)) for x in staged.tables if x.source.table_id in staged.counted
+            }
+            promises = {family: Promise(count, set(), family in counted) for family, count in rows.items()}
             for table in staged.tables:
                 # A table that is new here has no id yet: another may be created under the one that it was given.
                 replaced = store.tables.get(table.id) if table.epoch > 1 else None

@@ -213,7 +213,9 @@ class Checkpoints:
                     statuses.append(
                         peer.call("GetStatus", pb.GetStatusRequest(catalog_version=catalog.version))
                     )
-            names = restore_plan.harmless_names(manifest, others, current, statuses)
+            names = restore_plan.harmless_names(
+                manifest, others, current, statuses, self._state.journal.store_id
+            )
             return {name: catalog.named(name) for name in names}
 
     def _load_elsewhere(self, version: int) -> None:

@@ -19,7 +19,7 @@ from embedshard_server.rpc.waits import Waits
 
 _POLL = 0.5
 _REMEMBERED = 256
-_RENEWAL = 5.0  # seconds for which a job that is ready waits for its caller to renew a lease that has run out
+_RENEWAL = 5.0  # seconds for which a job that is ready waits to hear from its caller
 
 
 def check_job_id(job_id: str) -> str:
@@ -35,7 +35,8 @@ class RunningJob:
         self.state = pb.JobState()
         self.cancelled = False
         self.needs_renewal = False
-        self._changed, self._lease, self._heard = changed, lease, -math.inf
+        self._changed, self._lease = changed, lease
+        self._heard = self._ready = -math.inf
 
     def begin(self) -> None:
         self.report(begun=True)
@@ -45,8 +46,9 @@ class RunningJob:
             raise Unavailable("the job was cancelled, because its caller gave up or fell silent")
 
     def commit(self) -> None:
-        """Call it just before the job takes effect. It raises unless the caller is still waiting."""
+        """Call it just before the job takes effect. It raises unless the caller shows that it is still waiting."""
         with self._changed:
+            self._ready = time.monotonic()
             self.needs_renewal = not self._is_leased()
             self._changed.notify_all()
             self.cancelled |= not self._changed.wait_for(
@@ -72,7 +74,7 @@ class RunningJob:
             self._changed.notify_all()
 
     def _is_leased(self) -> bool:
-        return not self._lease or time.monotonic() - self._heard < self._lease
+        return not self._lease or self._heard >= max(self._ready, time.monotonic() - self._lease)
 
 
 Work = Callable[[pb.JobRequest, RunningJob], Message]

@@ -1,5 +1,6 @@
 """What a restore does: which tables it replaces, and which files each shard reads."""
 
+import copy
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -24,8 +25,9 @@ def harmless_names(
     others: Iterable[pb.Table],
     current: Mapping[str, pb.Table],
     statuses: Sequence[pb.ShardStatus],
+    store_id: str,
 ) -> list[str]:
-    """Of a checkpoint's `others`, the names of those that the server lacks or has never written to.
+    """Of a checkpoint's `others`, the names of those that the server lacks, or that a new server has only created.
 
     The rest must be on the server just as they are in the checkpoint, and are left alone. Otherwise it raises.
     """
@@ -34,17 +36,27 @@ def harmless_names(
         table = current.get(name := saved.spec.name)
         if table and _contents(table, statuses) == _contents(saved, manifest.parts):
             continue
-        is_written = table and (
-            table.HasField("source") or any(status.writes[table.id] for status in statuses)
+        is_in_use = table and (
+            manifest.parts[0].store_id == store_id  # then it was dropped, and made anew on purpose
+            or _settings(table) != _settings(saved)
+            or table.HasField("source")
+            or any(status.writes[table.id] for status in statuses)
         )
-        (written if is_written else names).append(name)
+        (written if is_in_use else names).append(name)
     if written:
         raise Conflict(
             f"checkpoint {manifest.name!r} was saved for {list(manifest.own_tables)!r:.500}, but also has "
-            f"{written!r:.500}, whose later writes a restore would discard; name the tables to restore with tables= "
+            f"{written!r:.500}, whose later changes a restore would discard; name the tables to restore with tables= "
             "(--table)"
         )
     return names
+
+
+def _settings(table: pb.Table) -> pb.TableSpec:
+    """But for the optimizer's, which may change during training."""
+    spec = copy.copy(table.spec)
+    spec.ClearField("optimizer")
+    return spec
 
 
 def _contents(table: pb.Table, shards: Sequence[stored.Part] | Sequence[pb.ShardStatus]) -> int:

@@ -111,6 +111,8 @@ class Shard:
             end = state.recover()
             state.journal.log = log = Log(state.folder, end, state.journal.log.weight)
             self._snapshots = Snapshots(state, state.folder, log, self._config.log_limit)
+            if not self._config.peers:  # before any shard starts, so that each notes the others' new runs
+                history.begin_run(state.folder)
 
     def start(self, own_ports: list[int], fail: Callable[[Error], None]) -> None:
         """Start serving, given the ports on this machine. `fail` ends the shard if it later proves not to belong."""
@@ -152,6 +154,8 @@ class Shard:
             threading.Thread(target=catalog.keep_in_step, args=arguments, name="catalog", daemon=True).start()
 
         roster.join(joined)
+        if self._state.folder and config.peers:  # only now is the folder known not to be outdated
+            history.begin_run(self._state.folder)
         self._upkeep = Upkeep(self._state, roster, self._threads)
         threading.Thread(
             target=self._streams.watch, args=(self._stopping,), name="stalls", daemon=True

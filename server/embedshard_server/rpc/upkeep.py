@@ -13,22 +13,16 @@ from embedshard_server.durability.state import ShardState
 from embedshard_server.failures import contained
 from embedshard_server.rpc.roster import Roster
 
-# Short at first, so that shards that start together soon see each other's runs.
-_FIRST_INTERVAL, _INTERVAL = (
-    0.05,
-    2.0,
-)
+_FIRST_INTERVAL = 0.05  # short, so that machines that start together soon see each other's runs
+_INTERVAL = 2.0
 
 
 class Upkeep:
-    """Creating it begins a run in the shard's history."""
-
     def __init__(self, state: ShardState, roster: Roster, threads: Threads) -> None:
         self._state, self._roster, self._threads = state, roster, threads
         self._recording = threading.Lock()
         self._stopping = threading.Event()
-        if state.folder:
-            history.begin_run(state.folder)
+        self._record(roster.histories(ask=False))
         threading.Thread(target=self._run, name="upkeep", daemon=True).start()
 
     def stop(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from embedshard_server.kernels.loops import SLOT
 from embedshard_server.store.blocks import Part
 from embedshard_server.store.family import Family
 from embedshard_server.store.index import Numbers, Places
@@ -22,10 +23,10 @@ class GovernedWrite:
 
     def prepare(self, places: Places, *, push: bool) -> int:
         """Make expired rows absent in `places`, and count them. It changes no row. Raises `Full`."""
-        if push and self.retention.admit:
-            self.retention.make_counters(self._number)
         self._rows += len(places)
         self._expired.append(self.retention.hide_expired(self._number, places))
+        if push and self.retention.admit and (places[:, SLOT] < 0).any():
+            self.retention.make_counters(self._number)
         return len(self._expired[-1])
 
     def admit(self, part: Part, places: Places, *, push: bool) -> Iterator[tuple[Part, Places]]:

@@ -20,6 +20,7 @@ class Promise(NamedTuple):
 
     rows: int
     replaced: set[int]
+    counted: bool = False  # whether it brings admission's counters
 
 
 class Memory:
@@ -81,8 +82,9 @@ class Memory:
         def take_memory() -> None:
             self.reserve(dict.fromkeys(promises, 0))
             for family, promise in promises.items():
-                if family.retention and not promise.replaced & family.retention.counters.keys():
-                    family.retention.reserve_counters()
+                retention = family.retention
+                if promise.counted and retention and not promise.replaced & retention.counters.keys():
+                    retention.reserve_counters()
 
         self.promises = promises
         try:

@@ -68,7 +68,7 @@ class Retention:
         names = self._age.column, self._rank.column, "assign" if spec.evict else None
         self.columns = {name: HostRows((), np.dtype(np.int64)) for name in names if name}
         self._assigns = 0  # the number of the last one: they are no steps, so steps cannot order them
-        self.counters: dict[int, Counters] = {}  # by table number, from the first push on
+        self.counters: dict[int, Counters] = {}  # by table number, from the first push of a new id on
         self._spare: Counters | None = None
         self._swept = 0
 
