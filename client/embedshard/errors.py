@@ -5,6 +5,11 @@ class Error(Exception):
     """The base of every embedshard error."""
 
 
+def detached(error: Error) -> Error:
+    """A copy to keep. The original's traceback, and its causes', would keep their frames' arrays in memory."""
+    return type(error)(*error.args)
+
+
 class InvalidArgument(Error, ValueError):
     """A call was refused because of its arguments, and changed nothing."""
 

@@ -1,9 +1,13 @@
 """A write that names a table which was dropped is still applied to its other tables."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
 import embedshard as es
+from embedshard_server.devices.budget import Budget
 from embedshard_server.store.step import Share, merged
 from embedshard_server.store.write import Kind, Write
 from tests.durability.folders import lay_out
@@ -45,6 +49,27 @@ def test_the_other_tables_take_the_push(shard, dropped):
     assert isinstance(error, es.NotFound) and "other tables have taken it" in str(error)
     assert (shard.lookup("a", [1, 2])[:, 0].tolist(), shard.lookup("c", [4])[0, 0]) == ([-1, -2], -40)
     assert ([shard.step(name) for name in "abc"], shard.count("b")) == ([1, 0, 1], 0)
+
+
+@pytest.mark.parametrize("expected", [es.Full, es.NotFound])
+def test_a_refused_write_is_freed_without_the_garbage_collector(expected):
+    with Shard(device_named("cpu"), host_budget=Budget(100_000, "memory")) as shard:
+        shard.create("a", **TABLE)
+        write, block = (
+            Write(shard.store, Kind.PUSH),
+            shard.block({"a": (np.arange(4000), np.ones((4000, 4)))}),
+        )
+        if expected is es.NotFound:
+            shard.drop("a")
+        gc.disable()
+        try:
+            write.add(block)
+            assert isinstance(finish(write), expected)
+            remains = weakref.ref(write)
+            del write
+            assert remains() is None
+        finally:
+            gc.enable()
 
 
 def test_a_full_shard_still_counts_the_step_of_the_other_tables(shard):

@@ -20,12 +20,13 @@ class _Gone(Exception):
 class _Batches:
     """Operations of one kind, one at a time. The server's polling thread calls this when one ends."""
 
-    def __init__(self, call: Any) -> None:
-        self._call, self._vigil = call, Vigil()
+    def __init__(self, call: Any, outcome: Callable[[Any], Any]) -> None:
+        """`outcome` takes what `wait` needs from an event, which holds the operation's message."""
+        self._call, self._outcome, self._vigil = call, outcome, Vigil()
         self._ended: SimpleQueue[Any] = SimpleQueue()
 
     def __call__(self, event: Any) -> tuple[None, tuple[()]]:
-        self._ended.put(event)
+        self._ended.put(self._outcome(event))
         self._vigil.ring()
         return None, ()
 
@@ -35,9 +36,9 @@ class _Batches:
 
     def wait(self) -> Any:
         self._vigil.begin()
-        event = self._ended.get()
+        outcome = self._ended.get()
         self._vigil.end()
-        return event
+        return outcome
 
 
 class Duplex:
@@ -45,7 +46,8 @@ class Duplex:
 
     def __init__(self, context: Any) -> None:
         context.send_initial_metadata(())
-        self._receives, self._sends = _Batches(context._rpc_event.call), _Batches(context._rpc_event.call)
+        self._receives = _Batches(context._rpc_event.call, lambda event: event.batch_operations[0].message())
+        self._sends = _Batches(context._rpc_event.call, lambda event: event.success)
         self._sending = False
 
     def serve(self, replies_to: Callable[[Iterator[bytes]], Generator[bytes, None, None]]) -> None:
@@ -53,13 +55,15 @@ class Duplex:
         with suppress(_Gone), closing(replies_to(self._requests())) as replies:
             for reply in replies:
                 self._send(reply)
+                del reply  # an idle stream holds no message
 
     def _requests(self) -> Iterator[bytes]:
         """They end once the last reply has gone."""
         self._receives.start(cygrpc.ReceiveMessageOperation(0))
-        while (request := self._receives.wait().batch_operations[0].message()) is not None:
+        while (request := self._receives.wait()) is not None:
             self._receives.start(cygrpc.ReceiveMessageOperation(0))
             yield request
+            del request
         self._finish_sending()
 
     def _send(self, reply: bytes) -> None:
@@ -70,5 +74,5 @@ class Duplex:
 
     def _finish_sending(self) -> None:
         sending, self._sending = self._sending, False
-        if sending and not self._sends.wait().success:
+        if sending and not self._sends.wait():
             raise _Gone

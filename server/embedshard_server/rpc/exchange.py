@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
-from embedshard.errors import Error, Full, InvalidArgument, ProtocolError, StateLost
+from embedshard.errors import Error, Full, InvalidArgument, ProtocolError, StateLost, detached
 from embedshard.limits import MESSAGE_BYTES, REQUEST_BYTES, REQUEST_OPERATIONS, WRITE_BLOCKS
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire.framing import MESSAGE_TARGET, Data, Encoder, decode
@@ -89,12 +89,14 @@ class Exchanges:
                 for reply in exchange.handle(request, data):
                     seat.send(len(reply))
                     yield reply
+                    del reply
                     seat.resume()
                 seat.finish(
                     "read" if reads else "flush" if request.awaited else "write" if writes else "other"
                 )
                 if request.goodbye:
                     break
+                del raw, request, data  # an idle stream holds no message
         finally:
             self.streams.leave(seat)
             if exchange:
@@ -245,7 +247,7 @@ class _Exchange:
             return start_read(self._shard.store, read, block, room)
         except Error as error:
             counts.refuse("a read", error)
-            return error.with_traceback(None)
+            return detached(error)
 
 
 class _GroupExchange(_Exchange):

@@ -6,7 +6,7 @@ other tables would get it only on the shards that had not learnt yet. So every s
 
 import numpy as np
 
-from embedshard.errors import Error, NotFound, Replaced
+from embedshard.errors import Error, NotFound, Replaced, detached
 from embedshard_server.store.blocks import Block, only_tables
 from embedshard_server.store.store import Store
 
@@ -21,7 +21,7 @@ def stale_tables(store: Store, block: Block) -> dict[int, Error]:
             current = store.tables.get(table_id)
             if not (0 <= epoch < current.epoch if current else 0 < table_id <= store.last_table_id):
                 raise
-            errors[table_id] = error.with_traceback(None)
+            errors[table_id] = detached(error)
     return errors
 
 

@@ -10,7 +10,7 @@ from numba import carray
 
 from embedshard.arrays import Ids, Values, address_of
 from embedshard.compiled import compiled, pointer
-from embedshard.errors import Error, Full, InvalidArgument, NotFound, Replaced
+from embedshard.errors import Error, Full, InvalidArgument, NotFound, Replaced, detached
 from embedshard.limits import LARGEST_VALUE
 from embedshard_server.devices.base import SMALL_BYTES
 from embedshard_server.store.blocks import Block, check_ids, check_values, split
@@ -37,7 +37,7 @@ class Share:
 
     def refuse(self, error: Error) -> None:
         if self.refusal is None or isinstance(self.refusal, Full):
-            self.refusal = error.with_traceback(None)
+            self.refusal = detached(error)
 
     def add(self, block: Block) -> None:
         try:

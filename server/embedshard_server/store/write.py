@@ -6,7 +6,7 @@ import numpy as np
 from numba import boolean
 
 from embedshard.compiled import array_type, compiled_for
-from embedshard.errors import Error, Full, NotFound, Replaced
+from embedshard.errors import Error, Full, NotFound, Replaced, detached
 from embedshard_server.kernels.loops import SLOT
 from embedshard_server.store.blocks import Block, Part, check_ids, check_values, order_error, split
 from embedshard_server.store.family import Family
@@ -58,7 +58,7 @@ class Write:
     def refuse(self, error: Error) -> None:
         """The first reason stands, except that an invalid push is never a step, however full the shard is."""
         if self.refusal is None or (isinstance(self.refusal, Full) and not isinstance(error, Full)):
-            self.refusal = error.with_traceback(None)
+            self.refusal = detached(error)
         self._received = []
         for _, _, parts in self._blocks:
             for part in parts:
