@@ -5,6 +5,8 @@ import os
 import resource
 import signal
 import sys
+import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 import embedshard as es
 from embedshard import memory_limits
 from embedshard.memory_limits import Limit, shared_limit
+from embedshard_server import supervisor
 from embedshard_server.config import ShardConfig
 from embedshard_server.devices import memory_plan, open_device
 from embedshard_server.devices.memory_plan import plan_memory
@@ -161,3 +164,42 @@ def test_shard_that_is_full_under_a_resource_limit_still_checkpoints_and_recover
             assert len(table) == rows
         server.terminate()
         server.wait()
+
+
+@pytest.fixture
+def control_group(tmp_path, monkeypatch):
+    """The folder of a stand-in control group with a limit of 2 GiB, which only this process sees."""
+    group = tmp_path / "group"
+    group.mkdir()
+    (group / "memory.max").write_text(f"{2 * GIB}\n")
+    (group / "cgroup").write_text("0::/\n")
+    (group / "mountinfo").write_text(f"2 1 0:30 / {group} rw - {V2}\n")
+    monkeypatch.setattr(memory_limits, "_OWN_PROCESS", group)
+    return group
+
+
+def test_only_kills_by_the_oom_killer_count_as_failures_and_each_names_the_limit(
+    tmp_path, monkeypatch, control_group, caplog
+):
+    def kill_later():
+        os.kill(first, signal.SIGKILL)
+        while server.shards[0].pid == first or server._starting:
+            time.sleep(0.02)
+        (control_group / "memory.events").write_text("oom 9\noom_kill 4\n")
+        os.kill(server.shards[0].pid, signal.SIGKILL)
+        if not ended.wait(20):
+            server.stop()
+
+    monkeypatch.setattr(supervisor, "_MOST_FAILURES", 1)
+    (control_group / "memory.events").write_text("oom 8\noom_kill 3\n")
+    limit = (
+        f"(the limit in {control_group}/memory.max is 2.0 GiB; to avoid running out, lower --memory-budget"
+    )
+    with supervisor.Supervisor.start(tmp_path / "data", devices="cpu") as server:
+        first, ended = server.shards[0].pid, threading.Event()
+        threading.Thread(target=kill_later, daemon=True).start()
+        with pytest.raises(es.Unavailable, match="so the server has stopped") as stopped:
+            server.watch()
+        ended.set()
+    assert f"either on purpose or because memory ran out {limit}" in caplog.text
+    assert f"signal 9 (Killed), when memory ran out {limit}" in str(stopped.value)

@@ -46,6 +46,15 @@ def process_limits() -> dict[str, int]:
     return {name: size for name, size in limits.items() if size != resource.RLIM_INFINITY}
 
 
+def oom_kills() -> int:
+    """How many processes of this one's control group the OOM killer has ended, or 0 if Linux does not tell."""
+    for folder in _cgroup_folders():
+        for name in ("memory.events", "memory.oom_control"):
+            if found := re.search(r"(?m)^oom_kill (\d+)", _text(folder / name)):
+                return int(found[1])
+    return 0
+
+
 def _physical_memory() -> int:
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then the total physical memory

@@ -11,10 +11,12 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from embedshard.errors import Conflict, Error, Unavailable
+from embedshard.memory_limits import oom_kills, shared_limit
 from embedshard_server.children import (
     LONGEST_SILENCE,
     STALL_TIMEOUT,
     Child,
+    Message,
     Progress,
     ready_children,
     stop_children,
@@ -26,6 +28,7 @@ from embedshard_server.metrics.families import Families
 from embedshard_server.metrics.port import MetricsPort
 from embedshard_server.metrics.scrapes import Scrapes
 from embedshard_server.placement import place_shards
+from embedshard_server.sizes import format_size
 from embedshard_server.watchdog import Watchdog
 
 _POLL = 0.1
@@ -55,6 +58,7 @@ class Supervisor:
         self._bound: set[int] = set()  # those of them that have reported their port
         self._failures: list[list[float]] = [[] for _ in configs]
         self._failed_starts = [0] * len(configs)  # in a row
+        self._oom_kills = [0] * len(configs)  # the control group's count when each shard was last started
         self._stopping = threading.Event()
         self._watching = threading.Lock()
         self._scrapes = Scrapes(config.index for config in configs)
@@ -129,6 +133,7 @@ class Supervisor:
 
     def _spawn(self, index: int) -> Child:
         config = self._configs[index]
+        self._oom_kills[index] = oom_kills()
         child = Child(
             f"shard {config.index}",
             "embedshard_server.shard_process",
@@ -158,8 +163,31 @@ class Supervisor:
             stuck = self.children[min(self._starting.keys() - self._bound or self._starting)]
             raise Unavailable(f"{stuck.name} made no progress for {seconds:.0f} s while it was starting")
 
+    def _receive(self, index: int) -> Message:
+        """The OOM killer leaves no trace in a shard's own log, so a death by SIGKILL is explained here."""
+        try:
+            return self.children[index].receive()
+        except Unavailable as death:
+            if self.children[index].process.poll() != -signal.SIGKILL:
+                raise
+            limit = shared_limit()
+            cause = (
+                "when memory ran out"
+                if self._ran_out_of_memory(index)
+                else "either on purpose or because memory ran out"
+            )
+            raise Unavailable(
+                f"{death}, {cause} ({limit.source} is {format_size(limit.size)}; "
+                "to avoid running out, lower --memory-budget or allow more memory)"
+            ) from None
+
+    def _ran_out_of_memory(self, index: int) -> bool:
+        """Whether the shard died of SIGKILL, and the OOM killer has struck in the control group since its start."""
+        killed = self.children[index].process.poll() == -signal.SIGKILL
+        return killed and oom_kills() > self._oom_kills[index]
+
     def _hear(self, index: int) -> None:
-        message = self.children[index].receive()
+        message = self._receive(index)
         if "readings" in message:
             self._scrapes.hear(self._configs[index].index, message["readings"])
             return
@@ -187,7 +215,7 @@ class Supervisor:
         killed = dead.process.poll() in (0, -signal.SIGKILL, -signal.SIGTERM)
         self._watchdog.forget(self._configs[index].index)
         stop_children([dead])
-        if not killed:
+        if not killed or self._ran_out_of_memory(index):
             self._failures[index] = [
                 *(then for then in self._failures[index] if now - then < _FAILURE_WINDOW),
                 now,
