@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import resource
 import signal
 import sys
 import threading
@@ -15,7 +14,7 @@ import pytest
 import embedshard as es
 from embedshard import memory_limits
 from embedshard.memory_limits import Limit, shared_limit
-from embedshard_server import supervisor
+from embedshard_server import supervisor, ulimits
 from embedshard_server.config import ShardConfig
 from embedshard_server.devices import memory_plan, open_device
 from embedshard_server.devices.memory_plan import plan_memory
@@ -133,7 +132,10 @@ def test_a_shard_shares_the_hosts_memory_with_the_shards_on_other_devices(limite
 
 def test_limit_that_leaves_no_room_is_named(limited):
     limited(GIB)
-    with pytest.raises(es.InvalidArgument, match=r"8 shard.*the job's limit is 1.0 GiB.*start fewer shards"):
+    with pytest.raises(
+        es.InvalidArgument,
+        match=r"8 shard.*limit is 1.0 GiB, which has room for 4; allow 104.0 MiB more for each shard$",
+    ):
         plan_memory(8)
 
 
@@ -142,14 +144,29 @@ def test_budget_beyond_the_memory_stops_the_start_and_says_what_would_fit():
         es.local(devices="cpu", memory_budget="1000TiB")
 
 
-def test_shard_that_is_full_under_a_resource_limit_still_checkpoints_and_recovers(tmp_path):
-    limit = 700 * MIB + memory_plan._GRPC_STACK_BYTES
-    launcher = (
-        f"import os, resource, sys; resource.setrlimit({resource.RLIMIT_DATA}, ({limit}, {limit})); "
-        "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+def under_ulimits(**limits):
+    """Arguments for Python that run the arguments after them under these resource limits."""
+    settings = "".join(
+        f"resource.setrlimit(resource.{name}, ({size}, {size})); " for name, size in limits.items()
     )
+    return (
+        "-c",
+        f"import os, resource, sys; {settings}os.execv(sys.executable, [sys.executable, *sys.argv[1:]])",
+    )
+
+
+def test_local_server_names_a_stack_limit_that_leaves_no_room_for_threads():
+    script = "import embedshard as es; es.local(devices='cpu')"
+    launcher = under_ulimits(RLIMIT_STACK=GIB, RLIMIT_AS=8 * GIB)
+    with python(*launcher, "-c", script, OPENBLAS_NUM_THREADS="1") as process:
+        error = process.communicate(timeout=60)[1].splitlines()[-1]
+    assert "(ulimit -v) is 8192 MiB" in error and "lower ulimit -s" in error
+
+
+def test_shard_that_is_full_under_a_resource_limit_still_checkpoints_and_recovers(tmp_path):
+    launcher = under_ulimits(RLIMIT_DATA=ulimits.mapped_bytes("RLIMIT_DATA") + 220 * MIB)
     serve = [*EMBEDSHARD, "serve", "--port", 0, "--devices", "cpu"]
-    with python("-c", launcher, *serve, cwd=tmp_path, OPENBLAS_NUM_THREADS="1") as server:
+    with python(*launcher, *serve, cwd=tmp_path, OPENBLAS_NUM_THREADS="1") as server:
         output = read_until(server, "Serving at")
         with es.connect(output.split()[-1]) as client:
             table = client.create_table("t", 64, optimizer=es.SGD(lr=1))

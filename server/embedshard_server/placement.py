@@ -9,6 +9,7 @@ from pathlib import Path
 
 from embedshard.checkpoints.place import Place
 from embedshard.errors import Error, InvalidArgument
+from embedshard_server import ulimits
 from embedshard_server.config import CHECKPOINT_DIR, MAX_SHARDS, ShardConfig, check_shard_count
 from embedshard_server.durability.folder import DataFolder
 from embedshard_server.gpu_probe import find_gpus
@@ -37,6 +38,8 @@ def place_shards(
     log_format: str | None = None,
 ) -> list[ShardConfig]:
     """Deal this machine's shards out to the devices in turn, on consecutive ports (with port 0, on any free ones)."""
+    if shortage := ulimits.shortage():
+        raise InvalidArgument(shortage)
     host = "127.0.0.1" if host == "localhost" else host.strip("[]")
     security, machines = security or Security(), machines or Machines()
     if log_format not in (None, "text", "json"):

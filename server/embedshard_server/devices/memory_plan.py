@@ -1,19 +1,16 @@
 """Divides the host's memory among a shard's rows, its writes on their way, and the processes themselves."""
 
-import os
 from dataclasses import dataclass
 
 from embedshard.errors import InvalidArgument
 from embedshard.memory_limits import Limit, process_limits, shared_limit
 from embedshard_server.sizes import format_size
+from embedshard_server.ulimits import mapped_bytes
 
 _MIB = 2**20
 # These were read from /proc/PID/status of a shard that had compiled all of its kernels, and rounded up.
 _SERVER_BYTES = 192 * _MIB  # the supervisor, a health probe, and the libraries that all processes share
 _SHARD_BYTES = 192 * _MIB
-# Resource limits also count memory that is mapped but never touched, such as the stacks of threads.
-_MAPPED_BYTES = {"RLIMIT_DATA": 480 * _MIB, "RLIMIT_AS": 1056 * _MIB}
-_GRPC_STACK_BYTES = 8 * _MIB * min(os.cpu_count() or 1, 16)  # gRPC starts a thread for each core
 _CUDA_BYTES = 512 * _MIB  # an allowance for the driver, the compiler and pinned buffers
 _BUFFER_BYTES = 192 * _MIB  # for gRPC's messages and the files of snapshots; a small shard fills fewer
 _LEAST_ROOM = 16 * _MIB
@@ -35,9 +32,10 @@ def plan_memory(sharers: int, budget: int | None = None, *, on_gpu: bool = False
     room, limit = _room(sharers, _CUDA_BYTES * on_gpu)
     cause = f"{limit.source} is {format_size(limit.size)}"
     if room < _LEAST_ROOM:
+        fitting = sum(_room(count, _CUDA_BYTES * on_gpu)[0] >= _LEAST_ROOM for count in range(1, sharers))
         raise InvalidArgument(
-            f"there is too little memory for {sharers} shard(s): {cause}, and each shard needs "
-            f"{format_size(_LEAST_ROOM - room)} more; allow more memory, or start fewer shards"
+            f"there is too little memory for {sharers} shard(s): {cause}, which has room for {fitting}; "
+            f"allow {format_size(_LEAST_ROOM - room)} more for each shard"
         )
     whole, room = room, room - min(_BUFFER_BYTES, room // 3)
     default, largest = room * 3 // 4, room * 15 // 16 // _MIB * _MIB
@@ -56,7 +54,5 @@ def _room(sharers: int, extra: int) -> tuple[int, Limit]:
     shared = shared_limit()
     rooms = [((shared.size - _SERVER_BYTES) // sharers - _SHARD_BYTES - extra, shared)]
     for name, size in process_limits().items():
-        rooms.append(
-            (size - _MAPPED_BYTES[name] - _GRPC_STACK_BYTES - extra, Limit(size, f"{name} (ulimit)"))
-        )
+        rooms.append((size - mapped_bytes(name) - extra, Limit(size, f"{name} (ulimit)")))
     return min(rooms)
