@@ -30,7 +30,10 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
 def server_address(options: argparse.Namespace) -> Iterator[str]:
     """The address from `--address`, or else that of a temporary server, which ends with the block."""
     if options.address:
-        yield options.address
+        try:
+            yield options.address
+        except es.Unavailable as error:
+            sys.exit(str(error))
         return
     try:
         server = es.local(devices=options.devices)

@@ -1,8 +1,12 @@
 """After a plain `pip install .`, an example says in one line what else it needs."""
 
+import functools
+import socket
 import sys
 
 import pytest
+
+import embedshard as es
 
 
 @pytest.mark.parametrize(
@@ -42,3 +46,11 @@ def test_a_card_without_cupy_is_named_with_its_extra(
         SystemExit, match=r"^.*`pip install '\.\[cuda12\]'`, or run on the CPU with --devices cpu.*$"
     ):
         run_here(name, *([data] if line else []), measure="")
+
+
+def test_an_absent_server_is_awaited_aloud_and_then_named(run_here, monkeypatch, caplog):
+    monkeypatch.setattr(es, "connect", functools.partial(es.connect, timeout=1))
+    with socket.socket() as closed, pytest.raises(SystemExit, match=r"^cannot reach .* refused.*$"):
+        closed.bind(("127.0.0.1", 0))
+        run_here("string_bags", "--address", f"127.0.0.1:{closed.getsockname()[1]}", measure="")
+    assert "Waiting up to 1 s for the server" in caplog.text

@@ -148,7 +148,9 @@ def test_a_typed_command_fails_at_the_first_refusal(closed, failures, monkeypatc
     assert len(failures) == 1 and not endpoint.interactive.get()
 
 
-def test_the_demo_waits_for_its_server_like_any_worker(closed, failures, monkeypatch, tmp_path):
+def test_the_demo_waits_for_its_server_like_any_worker(
+    closed, failures, monkeypatch, tmp_path, capsys, caplog
+):
     def pause(_):
         if len(failures) >= FAILURES:
             raise KeyboardInterrupt
@@ -156,3 +158,16 @@ def test_the_demo_waits_for_its_server_like_any_worker(closed, failures, monkeyp
     monkeypatch.setattr(endpoint.time, "sleep", pause)
     (text := tmp_path / "text").write_text(" ".join(a + b for a in "abcdefgh" for b in "ijklmnop") * 200)
     assert cli.run(["demo", "--address", closed, "--text", str(text)]) == 130
+    assert caplog.messages == [
+        f"Waiting up to 60 s for the server at {closed}, which may still be starting: connection refused; is "
+        "`embedshard serve` running there?"
+    ]
+    assert "tables" not in capsys.readouterr().out
+
+
+def test_a_wait_for_a_silent_server_is_announced_once(monkeypatch, caplog):
+    monkeypatch.setattr(endpoint, "_QUIET_WAIT", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(es.Unavailable, match="within 2 s"):
+        es.connect(f"127.0.0.1:{silent.getsockname()[1]}", timeout=2)
+    (message,) = caplog.messages
+    assert message.startswith("Waiting up to 2 s") and message.endswith("it has not answered yet")

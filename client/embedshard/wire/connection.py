@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from embedshard.background import Background
-from embedshard.errors import Error, InvalidArgument, NotFound, Replaced
+from embedshard.errors import Error, InvalidArgument, NotFound, Replaced, Unavailable
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire.endpoint import Access, Endpoint
 from embedshard.wire.link import Link, PendingRead
@@ -30,6 +30,11 @@ _FORKED = (
     "gRPC does not work in a process that was forked while a client was open; start the process with the "
     "'spawn' method and call es.connect in it, or fork before connecting"
 )
+_MAY_COMPILE = ("CreateTable", "BeginImport")
+_COMPILING = (
+    "the first table of its kind makes the server compile code, which can take minutes on a slow CPU and goes on "
+    "after this error; try again, or connect with a larger timeout="
+)
 
 _open: set["Connection"] = set()
 _inherited: list["Connection"] = []
@@ -45,7 +50,7 @@ class Connection:
             raise InvalidArgument(_FORKED)
         first = Endpoint(address, access, "the server")
         try:
-            cluster = first.call("GetCluster", pb.GetClusterRequest(), redial=True)
+            cluster = first.call("GetCluster", pb.GetClusterRequest(), connecting=True)
         except BaseException:
             first.close()
             raise
@@ -82,8 +87,13 @@ class Connection:
     def call(self, method: str, request: Any, shard: int = 0) -> Any:
         """A unary call that is safe to repeat."""
         self.check()
+        endpoint = self.links[shard].endpoint
         try:
-            reply = self.links[shard].endpoint.call(method, request)
+            reply = endpoint.call(method, request)
+        except Unavailable as error:
+            if method in _MAY_COMPILE and endpoint.is_silent:
+                raise Unavailable(f"{error}; {_COMPILING}") from None
+            raise
         except ValueError:  # grpcio's, if another thread has closed the channel
             if self._unusable:
                 raise InvalidArgument(self._unusable) from None

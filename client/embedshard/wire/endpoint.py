@@ -1,5 +1,6 @@
 """A gRPC channel to one shard."""
 
+import logging
 import math
 import os
 import re
@@ -25,6 +26,7 @@ RETRY_PAUSE = 0.02
 CLUSTER_KEY = "embedshard-cluster"
 GRACE = 3.0  # seconds for which a closed port is tried again, when no restart is expected
 _REDIAL = 1.0  # seconds between attempts to resolve a host name that is not known yet
+_QUIET_WAIT = 5.0  # seconds for which a new client waits for a silent server before it says so
 
 # For both ends of a connection.
 TRANSPORT_OPTIONS = (
@@ -129,21 +131,24 @@ class Endpoint:
         make_interruptible(self._channel)
         self._dialled = time.monotonic()
 
-    def call(self, method: str, request: Any, *, redial: bool = False) -> Any:
+    def call(self, method: str, request: Any, *, connecting: bool = False) -> Any:
         """Make a unary call that is safe to repeat, again and again until the timeout.
 
-        With `redial`, the channel is replaced while the host is unknown, so no other thread may be using it. gRPC
-        itself waits ever longer between attempts to resolve a name, up to two minutes.
+        `connecting` marks a client's first call, which logs a warning if it has to wait for the server. It also
+        replaces the channel while the host is unknown, so no other thread may be using it: gRPC itself waits ever
+        longer between attempts to resolve a name, up to two minutes.
         """
         reply = GetMessageClass(SERVICE.methods_by_name[method].output_type)
         started = time.monotonic()
         timeout = min(self._timeout, deadline.get() - started)
+        announce_wait = connecting and not self._interactive
         while True:
+            attempt = min(timeout, _QUIET_WAIT) if announce_wait else timeout
             send: Any = self._channel.unary_unary(
                 f"/{SERVICE.full_name}/{method}", type(request).SerializeToString, reply.FromString
             )
             try:
-                answer = send(request, timeout=started + timeout - time.monotonic(), metadata=self._metadata)
+                answer = send(request, timeout=started + attempt - time.monotonic(), metadata=self._metadata)
             except grpc.RpcError as failure:
                 error = error_of(failure)
                 if isinstance(error, StateLost):
@@ -156,10 +161,32 @@ class Endpoint:
                 self.answered()
                 return answer
             self.check_patience(started, timeout)
+            if announce_wait:
+                announce_wait = False
+                self._announce_wait(timeout)
             time.sleep(RETRY_PAUSE)
-            if redial and _UNKNOWN_HOST in self._trouble and time.monotonic() - self._dialled > _REDIAL:
+            if connecting and _UNKNOWN_HOST in self._trouble and time.monotonic() - self._dialled > _REDIAL:
                 self.close()
                 self._dial()
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether all that is known of a failed call is that this shard, or one that it waits for, took too long."""
+        relayed = _RELAYED_TIMEOUT.fullmatch(self._trouble)
+        return not (relayed[2] if relayed else self._trouble)
+
+    def _announce_wait(self, timeout: float) -> None:
+        if _BAD_HANDSHAKE not in self._trouble:  # which is raised after a moment
+            logging.getLogger("embedshard").warning(
+                "Waiting up to %g s for %s, which may still be starting: %s",
+                timeout,
+                self.name,
+                self._cause() or "it has not answered yet",
+            )
+
+    def _cause(self) -> str:
+        """Why the last attempt failed, in plain words if the failure is a known one."""
+        return next((cause for sign, cause in self._hopeless.items() if sign in self._trouble), self._trouble)
 
     def belongs_to(self, cluster_id: str, *, restarts: bool) -> None:
         """From now on, have any other cluster at this address refuse the calls."""
@@ -210,8 +237,7 @@ class Endpoint:
             else:
                 grace = min(GRACE, timeout / 2)
             if now - closed_since >= grace or now - started >= timeout:
-                cause = next((cause for sign, cause in self._hopeless.items() if sign in trouble), trouble)
-                raise Unavailable(f"cannot reach {self.name}: {cause}")
+                raise Unavailable(f"cannot reach {self.name}: {self._cause()}")
         if now - started >= timeout:
             if other := _RELAYED_TIMEOUT.fullmatch(trouble):
                 raise Unavailable(

@@ -48,10 +48,7 @@ def demo(
 
     with ExitStack() as stack:
         shards = []
-        if address:
-            tables = f"{WORDS!r} and {CONTEXTS!r}"
-            print(f"The tables {tables} are kept on the server at {printable(address)}.")
-        else:
+        if not address:
             for name in _FOR_ANOTHER_SERVER:  # the workers inherit this
                 os.environ.pop(f"EMBEDSHARD_{name}", None)
             configs = place_shards(shards=max(_SHARDS, len(devices.split(","))), devices=devices)
@@ -59,6 +56,8 @@ def demo(
             print_shards(server.shards, devices)
             address, shards = server.shards[0].address, server.children
         client = stack.enter_context(es.connect(address))
+        if not shards:
+            print(f"The tables {WORDS!r} and {CONTEXTS!r} will stay on the server at {printable(address)}.")
         print(f"\nTraining skip-gram vectors with {training.WORKERS} worker processes.", flush=True)
         with TrainingDisplay(steps * training.WORKERS) as display:
             training.create_tables(client)
