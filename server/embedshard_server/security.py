@@ -7,12 +7,12 @@ import os
 import secrets
 import ssl
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from embedshard.errors import InvalidArgument
+from embedshard.files import place_if_free
 from embedshard.wire.credentials import Tls, check_token, read_token, token_in
 from embedshard_server.certificates import rehearse
 from embedshard_server.durability import disk
@@ -134,11 +134,16 @@ def _token_from(path: Path, alone: bool) -> str:
                 f"{path} is missing; with several machines, put the same token in it on each"
             )
         disk.make_folder(path.parent)
-        with disk.writing(path), tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".token-") as draft:
-            print(secrets.token_hex(32), file=draft, flush=True)
-            os.fsync(draft.fileno())
-            with suppress(FileExistsError):  # another server was first
-                os.link(draft.name, path)
-                log.warning("made a new token in %s", path)
+        with disk.writing(path):
+            descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".token-")
+            draft = Path(name)
+            try:
+                with open(descriptor, "w") as file:
+                    print(secrets.token_hex(32), file=file, flush=True)
+                    os.fsync(descriptor)
+                if place_if_free(draft, path):  # or else another server was first
+                    log.warning("made a new token in %s", path)
+            finally:
+                draft.unlink(missing_ok=True)
             disk.sync(path.parent)
     return read_token(path)

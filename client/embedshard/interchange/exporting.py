@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from embedshard.errors import Conflict, InvalidArgument, Replaced, StorageError
+from embedshard.files import drop_cached_pages, place_if_free
 from embedshard.interchange import formats
 from embedshard.interchange.download import Pages, download
 from embedshard.interchange.importing import naming, pinned
@@ -126,8 +127,8 @@ def _new_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         if overwrite:
             partial.replace(path)
-        else:
-            _place_if_free(partial, path)
+        elif not place_if_free(partial, path):
+            raise Conflict(_EXISTS)
         _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
@@ -144,15 +145,4 @@ def _sync_folder(folder: Path) -> None:
 
 def _start_writeback(file: IO[bytes]) -> None:
     """Let the disk work alongside the export, rather than all at the final fsync."""
-    if hasattr(os, "posix_fadvise"):
-        start = max(file.tell() - _WRITEBACK_BYTES, 0)
-        os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _place_if_free(partial: Path, path: Path) -> None:
-    try:
-        os.link(partial, path)  # unlike a rename, it spares a file that has appeared meanwhile
-    except OSError:
-        if path.exists():
-            raise Conflict(_EXISTS) from None
-        partial.rename(path)  # this file system has no links
+    drop_cached_pages(file, max(file.tell() - _WRITEBACK_BYTES, 0))

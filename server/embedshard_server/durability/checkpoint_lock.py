@@ -1,6 +1,5 @@
 """The lock that servers hold while they add a manifest to a shared place, or remove one from it."""
 
-import fcntl
 import os
 import random
 import secrets
@@ -39,8 +38,7 @@ class FileLock:
                 writers = path.parent.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
                 os.fchmod(descriptor, 0o600 | writers | writers << 1)
             for _ in _attempts(self._place):
-                with disk.writing(path), suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if disk.try_lock(descriptor, path.parent, "serve with another --checkpoint-dir"):
                     break
             yield
         finally:

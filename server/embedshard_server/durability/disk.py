@@ -144,20 +144,34 @@ def lock(folder: Path, patience: float) -> int:
     with writing(folder):
         descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + patience
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    try:
+        while not try_lock(descriptor, folder, "use another --data-dir or --in-memory"):
             if time.monotonic() >= deadline:
-                os.close(descriptor)
                 raise StorageError(
                     f"{folder} is in use by another server; stop it, or choose another --data-dir"
-                ) from None
+                )
             time.sleep(0.05)
-        else:
-            return descriptor
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def try_lock(descriptor: int, folder: Path, advice: str) -> bool:
+    """Take the lock on a folder's lock file, unless it is held. `advice` is for a file system that has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise StorageError(
+            f"cannot lock {folder} against other servers: flock failed ({error.strerror}); "
+            f"mount its file system with support for flock, or {advice}"
+        ) from None
+    return True
 
 
 def unlock(descriptor: int) -> None:
-    fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would keep it locked
+    with suppress(OSError):  # a file system that has no locks
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would keep it locked
     os.close(descriptor)

@@ -5,7 +5,6 @@ segment begins with a page that names it. Then come frames, each of whole pages 
 already on disk. The frames' payloads, end to end, are the records.
 """
 
-import os
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from embedshard.checkpoints.soundness import is_sound_record
 from embedshard.errors import StorageError
+from embedshard.files import drop_cached_pages
 from embedshard.wire import storage_pb2 as stored
 from embedshard.wire.framing import Data
 from embedshard_server.durability.disk import PAGE
@@ -173,7 +173,7 @@ class LogReader:
         with folder.trying("read", path.name):
             self._file, self._number = path.open("rb"), number
             # After a failed fsync, the cache may hold pages that will never reach the disk.
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            drop_cached_pages(self._file)
             title = segment_title(folder.head, number)
             if (size := path.stat().st_size) != self._size:
                 raise StorageError(
