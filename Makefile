@@ -12,9 +12,14 @@ PIP := -m pip install --quiet --disable-pip-version-check
 .PHONY: demo test soak soak-together soak-large fuzz lint bench gpu-check protos docs pins clean
 .PHONY: docker-check compose-check kubernetes-check grpcurl-check namespaces-check crowd-check
 
-# cuda12 or cuda13, whichever suits this machine's driver and cards, or nothing if it has none or ARGS needs none.
-NEEDS_NO_GPU = $(findstring --devices cpu,$(subst =, ,$(ARGS)))$(filter --address%,$(ARGS))
+# cuda12 or cuda13, whichever suits this machine's driver and cards, or nothing if it has none or the options need none.
+OPTIONS = $(ARGS)
+NEEDS_NO_GPU = $(findstring --devices cpu,$(subst =, ,$(OPTIONS)))$(filter --address%,$(OPTIONS))
 CUDA_EXTRA = $(if $(NEEDS_NO_GPU),,$(shell $(PYTHON) -I server/embedshard_server/gpu_probe.py extra))
+
+# The demo also takes its options from variables, unless ARGS has the flag.
+demo: OPTIONS += $(if $(filter --devices%,$(ARGS)),,$(addprefix --devices=,$(EMBEDSHARD_DEVICES)))
+demo: OPTIONS += $(addprefix --address=,$(EMBEDSHARD_ADDRESS))
 
 # Each CUDA extra gets an environment of its own, since the two cannot be installed together.
 demo:

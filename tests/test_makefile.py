@@ -32,13 +32,14 @@ def make(tmp_path):
     (tmp_path / "python").write_text(PYTHON)
     (tmp_path / "python").chmod(0o755)
 
-    def run(*arguments, needs_status=0, pip_status=0, **driver):
+    def run(*arguments, needs_status=0, pip_status=0, variables=(), **driver):
         """What pip was asked to install, if anything, and the last command."""
         environment = {
             "PATH": os.environ["PATH"],
             "LD_LIBRARY_PATH": build_driver(tmp_path, **driver),
             "NEEDS_STATUS": str(needs_status),
             "PIP_STATUS": str(pip_status),
+            **dict(variables),
         }
         command = ["make", "PYTHON=./python", *arguments]
         lines = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).splitlines()
@@ -75,3 +76,11 @@ def test_gpu_check_installs_only_if_it_must_and_runs_even_if_it_cannot(make):
     assert make("gpu-check", needs_status=1, pip_status=1) == ([".[cuda13,torch]"], f"./{check}")
     on_a_v100 = make("gpu-check", needs_status=1, capabilities=[70])
     assert on_a_v100 == ([".[cuda12,torch]"], f".venv-check-cuda12/bin/{check}")
+
+
+def test_demo_goes_by_the_variables_unless_a_flag_overrules_them(make):
+    on_cpu, remote = {"EMBEDSHARD_DEVICES": "cpu"}, {"EMBEDSHARD_ADDRESS": "localhost:7400"}
+    assert make("demo", variables=on_cpu) == (["."], ".venv-demo/bin/embedshard demo")
+    assert make("demo", variables=remote) == ([], ".venv-demo/bin/embedshard demo")
+    assert make("demo", "ARGS=--devices cuda:0", variables=on_cpu)[0] == [".[cuda13]"]
+    assert make("gpu-check", needs_status=1, variables=on_cpu | remote)[0] == [".[cuda13,torch]"]
