@@ -32,7 +32,7 @@ def test_a_shard_is_live_before_its_recovery_and_ready_only_after_it(embedshard,
         assert embedshard(*health)[:2] == (0, "ready\n")
     finally:
         shard.stop()
-    assert "is not live" in refusal(*health, "--live")
+    assert "is not live: connection refused; is `embedshard serve` running" in refusal(*health, "--live")
 
 
 def test_bad_flags_are_one_plain_line(refusal):

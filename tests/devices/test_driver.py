@@ -21,7 +21,7 @@ from embedshard_server.kernels.trial import _run_nvrtc
 from tests.cli.processes import python
 from tests.emulation import EmulatedDriver
 
-SUCCESS, OUT_OF_MEMORY, ILLEGAL_ADDRESS, OLD_DRIVER = 0, 2, 700, 35
+SUCCESS, OUT_OF_MEMORY, ILLEGAL_ADDRESS, OLD_DRIVER, NO_DEVICE = 0, 2, 700, 35, 100
 PAGE, ADDRESS, HANDLE, STREAM = 2**21, 2**46, 77, 88
 HOST = ctypes.create_string_buffer(64)
 
@@ -54,7 +54,7 @@ class Libraries:
             bindings, cuMemAddressReserve=(*done, bindings.CUdeviceptr(ADDRESS)), cuMemAddressFree=done
         )
         self.replace(bindings, cuMemMap=done, cuMemRelease=done, cuMemSetAccess=done, cuMemUnmap=done)
-        self.replace(runtime, hostRegister=None, hostUnregister=None)
+        self.replace(runtime, hostRegister=None, hostUnregister=None, driverGetVersion=11080)
         self.replace(cupy.cuda.driver, launchKernel=None)
         self.replace(cupy, RawKernel=SimpleNamespace(kernel="function"))
         for kind in ("Stream", "Event"):
@@ -265,7 +265,18 @@ def test_a_missing_library_is_named_with_the_extra_to_install(module, monkeypatc
     assert re.fullmatch(rf"cannot use cuda:0: .*{module}.*install.*cuda13.*--devices cpu", refusal())
 
 
-def test_a_missing_or_old_driver_is_named_with_the_way_out(libraries):
+@pytest.mark.parametrize(
+    ("status", "version", "cause"),
+    [(OLD_DRIVER, 0, "no NVIDIA driver"), (NO_DEVICE, 13000, "no CUDA-capable")],
+)
+def test_a_machine_without_a_card_is_not_told_to_update_its_driver(libraries, status, version, cause):
+    libraries.results["driverGetVersion"] = version
+    libraries.results["getDeviceCount"] = runtime.CUDARuntimeError(status)
+    message = refusal()
+    assert re.search(rf"{cause}.*nvidia-smi.*--devices cpu", message) and "update" not in message
+
+
+def test_an_old_driver_is_named_with_the_way_out(libraries):
     libraries.results["getDeviceCount"] = runtime.CUDARuntimeError(OLD_DRIVER)
     assert re.search(r"cuda:0: .*driver version is insufficient.*update the NVIDIA driver", refusal())
 

@@ -29,6 +29,12 @@ def health(
     try:
         with socket.create_connection((host.strip("[]"), int(port)), timeout) as connection:
             trouble = None if live else _trouble(connection, address, timeout)
+    except ConnectionRefusedError:
+        trouble = "connection refused; is `embedshard serve` running there?"
+    except socket.gaierror:
+        trouble = "its host is unknown; check --address"
+    except TimeoutError:
+        trouble = f"it did not answer within {timeout:g} s"
     except (OSError, ValueError) as error:
         trouble = str(error)
     state = "live" if live else "ready"

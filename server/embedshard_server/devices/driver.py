@@ -20,6 +20,10 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _OUT_OF_MEMORY = 2  # in both the runtime's and the driver's numbering
 _BUSY = 46  # a card in exclusive mode that another process has
+_OLD_DRIVER, _NO_DEVICE = 35, 100  # the runtime reports an absent driver as an old one, of version 0
+_FIND_A_CARD = (
+    "check that `nvidia-smi` lists a GPU here and CUDA_VISIBLE_DEVICES leaves it, or pass --devices cpu"
+)
 _MAKE_ROOM = "stop other programs on it, put fewer shards on it, or choose another with --devices"
 _MAY_REFUSE = ("pinned", "allocate", "reserve", "map", "compile")  # the rest run in the middle of a write
 _INSTALL = (
@@ -86,10 +90,15 @@ class Driver:
             raise
         except Exception as error:  # no driver, one that is too old, no NVRTC, a card that is busy or lost
             cause = " ".join(str(error).split())
-            taken = getattr(error.__cause__ or error, "status", None) in (_OUT_OF_MEMORY, _BUSY)
+            status = getattr(error.__cause__ or error, "status", None)
+            taken = status in (_OUT_OF_MEMORY, _BUSY)
             fix = _MAKE_ROOM if taken else f"update the NVIDIA driver, or {_INSTALL}"
             if "--gpu-architecture" in cause:
                 fix = _OTHER_COMPILER
+            elif status == _OLD_DRIVER and not self._runtime.driverGetVersion():
+                cause, fix = "no NVIDIA driver was found", _FIND_A_CARD
+            elif status == _NO_DEVICE:
+                fix = _FIND_A_CARD
             raise Error(f"cannot use {self.name}: {cause}; {fix}") from None
 
     def _describe_memory(self) -> None:
