@@ -5,16 +5,27 @@ import signal
 import sys
 import threading
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_INTERRUPTED = 130  # which Typer also returns
+
 
 def main() -> None:
+    serving = sys.argv[1:2] == ["serve"]
     sys.unraisablehook = _repeat_interrupt
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it adds lines of its own when a shard stops
     try:
+        for number in _STOP_SIGNALS:  # both unwind the stack, so that every command stops what it has started
+            signal.signal(number, signal.default_int_handler)
         from embedshard_server import cli  # here, so that Ctrl-C is quiet while it loads
 
-        cli.main()
+        status = cli.main()
     except KeyboardInterrupt:
-        sys.exit(130)
+        status = _INTERRUPTED
+    if serving:  # a signal is its normal end, and another one must not kill it while Python exits
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        status = 0 if status == _INTERRUPTED else status
+    sys.exit(status)
 
 
 def _repeat_interrupt(ignored: "sys.UnraisableHookArgs") -> None:

@@ -30,6 +30,15 @@ def test_ctrl_c_ends_the_command_quietly_wherever_it_lands(where):
         assert (*command.communicate(timeout=30), command.returncode) == ("", "", 130)
 
 
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_serve_ends_with_status_0_on_a_signal_while_it_loads_and_another_while_it_exits(name):
+    stop = f"(lambda: signal.raise_signal(signal.{name}))"
+    with python(
+        "-c", f"import atexit, signal; atexit.register({stop})\n{WHILE_LOADING % stop}", "serve"
+    ) as serve:
+        assert (*serve.communicate(timeout=30), serve.returncode) == ("", "", 0)
+
+
 def test_version(embedshard):
     status, output, _ = embedshard("--version")
     assert status == 0 and re.fullmatch(r"embedshard \d\S+\n", output)

@@ -3,7 +3,6 @@
 import functools
 import gc
 import io
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -91,15 +90,12 @@ def _options(
     pass
 
 
-def main() -> None:
-    # Both unwind the stack, so that every command stops what it has started.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text, on a terminal that lacks its letters
     exit_status = run(sys.argv[1:])
     gc.freeze()  # or Python's last collections, over all of numba, take a third of a short command's time
-    sys.exit(exit_status)
+    return exit_status
 
 
 def run(arguments: list[str]) -> int:
