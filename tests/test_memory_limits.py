@@ -6,13 +6,14 @@ import signal
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import embedshard as es
-from embedshard import memory_limits
+from embedshard import memory_limits, threads
 from embedshard.memory_limits import Limit, shared_limit
 from embedshard_server import supervisor, ulimits
 from embedshard_server.config import ShardConfig
@@ -163,6 +164,18 @@ def test_local_server_names_a_stack_limit_that_leaves_no_room_for_threads():
     assert "(ulimit -v) is 8192 MiB" in error and "lower ulimit -s" in error
 
 
+def test_calls_that_get_no_thread_log_the_ulimit_once(monkeypatch, caplog):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threads, "process_limits", lambda: {"RLIMIT_DATA": GIB})
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    pool = threads.Threads(4, in_caller=False)
+    pool.submit(int)
+    pool.submit(int)
+    assert caplog.text.count("RLIMIT_DATA (ulimit) is 1024 MiB; raise the limit") == 1
+
+
 def test_shard_that_is_full_under_a_resource_limit_still_checkpoints_and_recovers(tmp_path):
     launcher = under_ulimits(RLIMIT_DATA=ulimits.mapped_bytes("RLIMIT_DATA") + 220 * MIB)
     serve = [*EMBEDSHARD, "serve", "--port", 0, "--devices", "cpu"]
@@ -176,7 +189,10 @@ def test_shard_that_is_full_under_a_resource_limit_still_checkpoints_and_recover
                     table.push(np.arange(rows, rows + len(gradients)), gradients)
                     client.flush()
                     rows += len(gradients)
-            assert client.checkpoint("full").rows == rows > 0
+            with ExitStack() as idle:
+                for _ in range(64):
+                    idle.enter_context(es.connect(output.split()[-1], timeout=20)).table("t").lookup([0])
+                assert client.checkpoint("full").rows == rows > 0
             os.kill(shard_pids(output)[0], signal.SIGKILL)
             assert len(table) == rows
         server.terminate()

@@ -1,10 +1,13 @@
 """A thread pool that keeps working when the system refuses it another thread."""
 
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from embedshard.memory_limits import process_limits
 
 Result = TypeVar("Result")
 
@@ -22,6 +25,7 @@ class Threads(Executor):
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
+        self._warned = False
 
     def submit(self, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
         future: Future[Result] = Future()
@@ -53,6 +57,7 @@ class Threads(Executor):
                 try:
                     thread.start()
                 except RuntimeError:
+                    self._warn_of_ulimits()
                     return
                 self._threads.append(thread)
 
@@ -62,6 +67,17 @@ class Threads(Executor):
             self._tasks.put(None)
         for thread in self._threads if wait else ():
             thread.join()
+
+    def _warn_of_ulimits(self) -> None:
+        """Only for a shard's calls, whose clients see nothing but a timeout while they wait."""
+        if self._in_caller or self._warned or not (limits := process_limits()):
+            return
+        self._warned = True
+        logging.getLogger("embedshard").warning(
+            "calls are waiting because no thread can start, and %s; raise the limit, connect fewer clients or lower "
+            "--memory-budget",
+            " and ".join(f"{name} (ulimit) is {size // 2**20} MiB" for name, size in limits.items()),
+        )
 
     def _work(self) -> None:
         while task := self._tasks.get():

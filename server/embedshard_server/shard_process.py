@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NoReturn
 
 from embedshard.errors import Conflict, Error
+from embedshard_server import ulimits
 from embedshard_server.children import Parent
 from embedshard_server.config import ShardConfig
 from embedshard_server.logs import event, logging_as
@@ -16,6 +17,7 @@ _REPORT_INTERVAL = 1.0
 
 
 def main() -> None:
+    ulimits.shrink_stacks()
     parent = Parent()
     fields = parent.receive()
     fields.update(optimizer_modules=tuple(fields["optimizer_modules"]), peers=tuple(fields["peers"]))

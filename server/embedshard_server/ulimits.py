@@ -5,6 +5,7 @@ This imports only the standard library, because a limit may be too low to load N
 
 import os
 import resource
+import threading
 
 _MIB = 2**20
 _FLAGS = {"RLIMIT_DATA": "-d", "RLIMIT_AS": "-v"}
@@ -12,6 +13,7 @@ _FLAGS = {"RLIMIT_DATA": "-d", "RLIMIT_AS": "-v"}
 # also count memory that is mapped but never touched, such as the stacks of threads.
 _MAPPED_BYTES = {"RLIMIT_DATA": 480 * _MIB, "RLIMIT_AS": 1056 * _MIB}
 _USUAL_STACK = 8 * _MIB
+_SMALL_STACK = 2 * _MIB  # what glibc gives a thread when ulimit -s is unlimited
 _OWN_THREADS = 24  # the sizes above include a usual stack for each
 _GRPC_THREADS = min(os.cpu_count() or 1, 16)  # gRPC starts a thread for each core
 
@@ -19,6 +21,12 @@ _GRPC_THREADS = min(os.cpu_count() or 1, 16)  # gRPC starts a thread for each co
 def mapped_bytes(name: str) -> int:
     """How much of the limit `name` a shard takes before it has any rows."""
     return _MAPPED_BYTES[name] + _GRPC_THREADS * _stack() + _OWN_THREADS * (_stack() - _USUAL_STACK)
+
+
+def shrink_stacks() -> None:
+    """Under a limit, give new threads small stacks, so that the clients' threads leave room for those of a save."""
+    if _limits():
+        threading.stack_size(_SMALL_STACK)
 
 
 def shortage() -> str | None:
@@ -41,7 +49,8 @@ def advice() -> str:
         return ""
     return (
         f"; {' and '.join(_describe(name, size) for name, size in limits.items())}, of which each connected "
-        f"client's thread takes {_stack() // _MIB} MiB; raise the limit, connect fewer clients or lower --memory-budget"
+        f"client's thread takes {_SMALL_STACK // _MIB} MiB; raise the limit, connect fewer clients "
+        "or lower --memory-budget"
     )
 
 
