@@ -88,6 +88,7 @@ class Client:
         self._lock = threading.Lock()
         self._by_name: dict[str, Table] = {}
         self._opened: set[str] = set()  # every table that it has had a handle on, for checkpoints
+        self._restored: list[str] = []
         self._bundles: dict[tuple[tuple[int, int], ...], list[Bundle]] = {}
         self._changes = 0  # to the handles
         # Not `close`: collection can happen on the very threads that closing waits for.
@@ -190,7 +191,7 @@ class Client:
         Its own tables, which `restore` and `prune_checkpoints` go by, are `tables`, or else those that this client
         has opened, or else all.
         """
-        return calls.save(self._connection, name, tables, extra, incremental, overwrite, self._opened.copy())
+        return calls.save(self._connection, name, tables, extra, incremental, overwrite, self._own_tables())
 
     def restore(self, name: str, *, tables: Sequence[str] | None = None) -> bytes | None:
         """Put back a checkpoint's tables, by default all, for every client, and return its `extra`.
@@ -199,8 +200,7 @@ class Client:
         Without `tables`, it raises `Conflict` rather than discard writes to a table that is not the checkpoint's own.
         """
         extra, restored = calls.restore(self._connection, name, tables)
-        with self._lock:
-            self._opened.update(restored)
+        self._restored += restored
         self._refresh()
         return extra
 
@@ -217,7 +217,7 @@ class Client:
 
         If this client has opened any tables, it leaves alone the checkpoints that were saved for others.
         """
-        return calls.prune(self._connection, keep_last, self._opened.copy())
+        return calls.prune(self._connection, keep_last, self._own_tables())
 
     def import_table(
         self,
@@ -315,6 +315,10 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _own_tables(self) -> set[str]:
+        """Those that it restored count only while it has opened none, since a checkpoint may own every table."""
+        return set(self._opened or self._restored)
+
     def _find(self, name: str) -> pb.Table:
         return self._connection.call("GetCatalog", pb.GetCatalogRequest(name=check_name(name))).tables[0]
 
@@ -341,6 +345,7 @@ class Client:
                 raise error
 
     def _refresh(self) -> None:
+        self._connection.check()  # first, so that the need to refresh outlasts an earlier push's error
         self._connection.window.outdated = False
         current = {table.id: table for table in self._catalog()}
         for name, table in list(self._by_name.items()):

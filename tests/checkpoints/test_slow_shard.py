@@ -123,7 +123,7 @@ def test_an_interrupted_restore_is_cancelled_and_says_so(server, client, embedsh
 
 def test_a_job_whose_caller_has_fallen_silent_never_happens(server, client):
     with RawShard(server.address) as shard:
-        last = shard.RunJob(id="a" * 32, attempt=1, restore={"name": "large"}, lease=30)
+        last = shard.RunJob(id="a" * 32, attempt=1, restore={"name": "large"}, lease=5)
         eventually(lambda: shard.RunJob(id="a" * 32, attempt=1, begun=True, heard=last.time).done)
         assert "cancelled" in shard.RunJob(id="a" * 32, attempt=1).error.message
     assert client.tables() == []

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import embedshard as es
+from tests.proxy import eventually
 from tests.raw import RawShard
 
 IDS, ADD_ONE = np.arange(100), np.full((100, 4), -1.0)
@@ -156,13 +157,14 @@ def test_a_resume_spares_a_table_that_the_other_job_made_anew(a, b):
     assert values(b) == [0]
 
 
-def test_a_new_servers_table_with_other_settings_is_spared(a, b, connect):
+@pytest.mark.parametrize("other", [{"width": 8}, {"optimizer": es.Adam(lr=1)}])
+def test_a_new_servers_table_with_other_settings_is_spared(a, b, connect, other):
     a.client.checkpoint("a-0")
     client = connect(3)
-    client.create_table("b", 8)
+    spec = client.create_table("b", **SUMS | other).spec
     with pytest.raises(es.Conflict, match=r"also has \['b'\]"):
         client.restore("a-0")
-    assert client.table("b").spec.width == 8
+    assert client.table("b").spec == spec
 
 
 def test_a_client_that_has_only_restored_prunes_for_those_tables(a, b, connect):
@@ -171,6 +173,25 @@ def test_a_client_that_has_only_restored_prunes_for_those_tables(a, b, connect):
     resumed = connect(2)
     resumed.restore("a-1")
     assert resumed.prune_checkpoints(keep_last=1) == ["a-0"]
+
+
+def test_restoring_a_checkpoint_of_all_tables_does_not_make_them_the_jobs_own(a, b, connect):
+    connect(2).checkpoint("nightly")
+    a.client.restore("nightly")
+    assert a.client.checkpoint("a-0").own_tables == ("a",)
+
+
+def test_an_accumulator_starts_on_the_new_rows_once_it_has_raised(a, connect):
+    a.client.checkpoint("a-0")
+    connect(2).restore("a-0")
+    accumulator = a.accumulator()
+    with pytest.raises(es.Replaced):
+        a.push(IDS, ADD_ONE)
+        eventually(lambda: a.client._connection.window.outdated)
+        accumulator.add(IDS, ADD_ONE)
+    accumulator.add(IDS, ADD_ONE)
+    accumulator.push()
+    assert values(a) == [1]
 
 
 def test_the_command_prunes_for_the_tables_that_it_names(a, b, saving_server, embedshard):

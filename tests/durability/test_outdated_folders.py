@@ -1,6 +1,7 @@
 """One shard's folder is replaced by a copy from an earlier time."""
 
 import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from google.protobuf import json_format
 import embedshard as es
 from embedshard.wire import embedshard_pb2 as pb
 from embedshard.wire import storage_pb2 as stored
-from embedshard_server.durability.history import is_outdated
+from embedshard_server.durability.folder import ShardFolder
+from embedshard_server.durability.history import begin_run, is_outdated
 from embedshard_server.durability.reshard import reshard
 from tests.durability.folders import files_in, lay_out
 
@@ -88,3 +90,12 @@ def test_shards_note_each_others_runs_before_they_serve(backups, tmp_path):
         json_format.Parse(head, stored.ShardFile(), ignore_unknown_fields=True).history for head in heads
     ]
     assert [[run.number for run in history.seen.values()] for history in histories] == [[2], [2]]
+
+
+def test_starts_that_never_serve_displace_no_run(backups, tmp_path):
+    shutil.copytree(backups / "earlier", tmp_path / "data")
+    (path,) = tmp_path.glob("data/*/shard-0")
+    with closing(ShardFolder(path, path.parent.name, 0)) as folder:
+        for _ in range(3):
+            begin_run(folder)
+        assert [run.number for run in folder.head.history.runs] == [1, 2]

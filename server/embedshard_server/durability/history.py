@@ -59,8 +59,10 @@ def neighbours(folder: ShardFolder, shards: Iterable[int]) -> Iterator[tuple[int
 
 
 def begin_run(folder: ShardFolder) -> None:
-    """If the disk is full, the last run goes on instead."""
+    """The last run goes on instead if the disk is full, or if it never served, so failed starts displace no run."""
     history = copy.copy(folder.head.history)
+    if history.runs and not history.runs[-1].position:
+        return
     number = history.runs[-1].number + 1 if history.runs else 1
     history.runs.add(number=number, id=secrets.randbits(64))
     del history.runs[:-_KEPT_RUNS]

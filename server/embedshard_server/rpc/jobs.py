@@ -19,7 +19,8 @@ from embedshard_server.rpc.waits import Waits
 
 _POLL = 0.5
 _REMEMBERED = 256
-_RENEWAL = 5.0  # seconds for which a job that is ready waits to hear from its caller
+# A job that is ready waits to hear from its caller for as long as the lease, within these bounds, in seconds.
+_LEAST_WAIT, _MOST_WAIT = 5.0, 30.0
 
 
 def check_job_id(job_id: str) -> str:
@@ -52,7 +53,7 @@ class RunningJob:
             self.needs_renewal = not self._is_leased()
             self._changed.notify_all()
             self.cancelled |= not self._changed.wait_for(
-                lambda: self.cancelled or self._is_leased(), _RENEWAL
+                lambda: self.cancelled or self._is_leased(), min(max(self._lease, _LEAST_WAIT), _MOST_WAIT)
             )
             self.needs_renewal = False
             self.check()

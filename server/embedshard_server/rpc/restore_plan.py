@@ -53,9 +53,9 @@ def harmless_names(
 
 
 def _settings(table: pb.Table) -> pb.TableSpec:
-    """But for the optimizer's, which may change during training."""
+    """Without the optimizer's hyperparameters, which may change during training."""
     spec = copy.copy(table.spec)
-    spec.ClearField("optimizer")
+    spec.optimizer.CopyFrom(pb.Recipe(kind=spec.optimizer.kind))
     return spec
 
 

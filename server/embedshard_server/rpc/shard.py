@@ -154,7 +154,7 @@ class Shard:
             threading.Thread(target=catalog.keep_in_step, args=arguments, name="catalog", daemon=True).start()
 
         roster.join(joined)
-        if self._state.folder and config.peers:  # only now is the folder known not to be outdated
+        if self._state.folder and config.peers:  # only now have the running machines checked the folder
             history.begin_run(self._state.folder)
         self._upkeep = Upkeep(self._state, roster, self._threads)
         threading.Thread(
