@@ -48,6 +48,8 @@ from embedshard_server.sizes import format_size
 from embedshard_server.store.store import Store, deal_buckets
 
 _PEER_TIMEOUT = 60.0
+# Seconds for clients to acknowledge a stop. gRPC ends other connections with an error, which clients print.
+_STOP_GRACE = 0.1
 
 
 class Shard:
@@ -169,7 +171,7 @@ class Shard:
     def stop(self) -> None:
         """End every call, and close the log. Clients keep what was not acknowledged."""
         self._stopping.set()
-        self._server.stop(None).wait(2)
+        self._server.stop(_STOP_GRACE).wait(_STOP_GRACE + 2)
         self._door.close()
         if self._snapshots:
             self._snapshots.stop()
