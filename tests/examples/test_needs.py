@@ -36,8 +36,10 @@ def test_a_missing_framework_is_named_with_its_extra(example, monkeypatch, name,
     ],
 )
 def test_a_card_without_cupy_is_named_with_its_extra(
-    run_here, card_without_cupy, tmp_path, monkeypatch, name, line
+    example, run_here, request, tmp_path, monkeypatch, name, line
 ):
+    example(name)  # first, since torch imports CuPy if it is in sys.modules at all
+    request.getfixturevalue("card_without_cupy")
     monkeypatch.setenv("RANK", "0")
     for file in ("train.txt", "test.txt"):
         (tmp_path / file).write_text(f"{line}\n" * 5)
