@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -195,9 +195,8 @@ class Parent:
     def __init__(self) -> None:
         descriptor, heartbeats, pid = map(int, sys.argv[1:])
         os.set_inheritable(heartbeats, False)
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)
-        self._channel = _channel(self._socket)
+        with socket.socket(fileno=descriptor) as end:
+            self._channel = _channel(end)
         threading.Thread(
             target=_beat_until_orphaned, args=(heartbeats, pid), name="heartbeat", daemon=True
         ).start()
@@ -217,10 +216,17 @@ class Parent:
 
     def wait_for_stop(self, answer: Callable[[], Message]) -> None:
         """Send an `answer` to each message until SIGTERM, which from now on no longer ends this process by itself."""
-        signal.signal(signal.SIGTERM, lambda *_: self._socket.shutdown(socket.SHUT_RD))
+        # Any thread may get the signal, which then does not interrupt this one. It always writes to this pipe.
+        signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup)
+        signal.signal(signal.SIGTERM, lambda *_: None)
         with contextlib.suppress(EOFError, OSError):
-            while self._channel.recv_bytes():
-                self._channel.send_bytes(json.dumps(answer()).encode())
+            while True:
+                if signals not in wait([signals, self._channel]):
+                    self._channel.recv_bytes()
+                    self._channel.send_bytes(json.dumps(answer()).encode())
+                elif os.read(signals, 1)[0] == signal.SIGTERM:
+                    return
 
     def fail(self, error: Error) -> NoReturn:
         """Have the parent raise `error`, and end."""
