@@ -236,3 +236,86 @@ def test_only_kills_by_the_oom_killer_count_as_failures_and_each_names_the_limit
         ended.set()
     assert f"either on purpose or because memory ran out {limit}" in caplog.text
     assert f"signal 9 (Killed), when memory ran out {limit}" in str(stopped.value)
+
+
+@pytest.mark.parametrize(
+    "statistics",
+    [
+        f"anon {700 * MIB}\nfile {GIB}\nshmem {100 * MIB}\nanon_thp {MIB}\n",
+        f"cache {GIB}\nrss 1\nshmem 1\ntotal_rss {700 * MIB}\ntotal_shmem {100 * MIB}\n",
+    ],
+    ids=["v2", "v1"],
+)
+def test_available_memory_leaves_out_what_linux_cannot_reclaim(control_group, monkeypatch, statistics):
+    (control_group / "memory.stat").write_text(statistics)
+    monkeypatch.setattr(memory_limits, "_MACHINE_MEMORY", control_group / "meminfo")
+    for machine, expected in ((8 * GIB, 2 * GIB - 800 * MIB), (GIB, GIB)):
+        (control_group / "meminfo").write_text(f"MemFree: 1 kB\nMemAvailable:   {machine // 1024} kB\n")
+        assert memory_limits.available_memory() == expected
+
+
+@pytest.mark.parametrize("copies", [0, 1, 6])
+@pytest.mark.parametrize(("limit", "shards", "others"), [(1500 * MIB, 1, 700 * MIB), (64 * GIB, 8, 20 * GIB)])
+def test_rows_writes_and_files_fit_beside_other_programs(limited, limit, shards, others, copies):
+    limited(limit)
+    default = plan_memory(shards, others=others, tmpfs_copies=copies)
+    assert default.files >= copies * default.default_budget
+    for budget in (None, MIB, plan_memory(shards, others=others).default_budget):
+        plan = plan_memory(shards, budget, others=others, tmpfs_copies=copies)
+        shard = (budget or plan.default_budget) + 2 * plan.largest_write + plan.files + 175 * MIB
+        assert plan.largest_write > 0 and others + shards * shard + 160 * MIB < limit
+
+
+@pytest.fixture
+def small_job(tmp_path, control_group, monkeypatch):
+    """A control group of 700 MiB that the shards see too."""
+    (control_group / "memory.max").write_text(f"{700 * MIB}\n")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "import pathlib, embedshard.memory_limits as limits\n"
+        f"limits._OWN_PROCESS = pathlib.Path({str(control_group)!r})\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    return control_group
+
+
+def fill(client):
+    """Push new rows until the shard is full, and return their number."""
+    table = client.create_table("t", 64, optimizer=es.SGD(lr=1))
+    gradients = np.ones((4096, 64), np.float32)
+    with pytest.raises(es.Full, match="of its budget"):
+        while True:
+            table.push(np.arange(len(gradients)) + len(table), gradients)
+            client.flush()
+    return len(table)
+
+
+def test_default_budget_leaves_out_the_callers_memory_and_a_fuller_folder_still_opens(tmp_path, small_job):
+    with es.local(devices="cpu", data_dir=tmp_path / "data") as server, es.connect(server.address) as client:
+        rows = fill(client)
+    (small_job / "memory.stat").write_text(f"anon {330 * MIB}\n")
+    with es.local(devices="cpu", data_dir=tmp_path / "data") as server, es.connect(server.address) as client:
+        assert len(client.table("t")) == rows
+    with es.local(devices="cpu") as server, es.connect(server.address) as client:
+        assert 0 < fill(client) < rows / 4
+
+
+def test_files_on_tmpfs_get_room_and_are_refused_before_they_exceed_the_memory(tmp_path, small_job):
+    (small_job / "memory.max").write_text(f"{900 * MIB}\n")
+    device, kept = tmp_path.stat().st_dev, tmp_path / "kept"
+    with open(small_job / "mountinfo", "a") as mounts:
+        mounts.write(f"3 1 {os.major(device)}:{os.minor(device)} / {tmp_path} rw - tmpfs tmpfs rw\n")
+    with (
+        es.local(devices="cpu", data_dir=kept / "data", checkpoint_dir=kept / "checkpoints") as server,
+        es.connect(server.address) as client,
+    ):
+        rows = fill(client)
+        client.checkpoint("first")
+        client.restore("first")
+        with pytest.raises(es.Full, match="is on tmpfs"):
+            for number in range(15):
+                client.checkpoint(f"more-{number}")
+        files = sum(path.stat().st_size for path in kept.rglob("*"))
+        assert files + rows * 256 < (900 - 384) * MIB
+        client.delete_checkpoint("more-0")
+        assert client.checkpoint("last").rows == rows

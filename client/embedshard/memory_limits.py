@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 _OWN_PROCESS = Path("/proc/self")
+_MACHINE_MEMORY = Path("/proc/meminfo")
 # Version 1 reports the lowest limit of all ancestors in memory.stat, including those that a container cannot see.
 _CGROUP_LIMITS = {
     "memory.max": r"^(\d+)",
@@ -33,7 +34,8 @@ def host_memory() -> int:
 
 def shared_limit() -> Limit:
     """The memory that this process shares with its children: the machine's, or the lowest limit of a control group."""
-    return min([Limit(_physical_memory(), "the machine's memory"), *_cgroup_limits()])
+    limits = [limit for folder in _cgroup_folders() for limit in _limits_in(folder)]
+    return min([Limit(_physical_memory(), "the machine's memory"), *limits])
 
 
 def process_limits() -> dict[str, int]:
@@ -44,6 +46,31 @@ def process_limits() -> dict[str, int]:
 
     limits = {name: resource.getrlimit(getattr(resource, name))[0] for name in ("RLIMIT_DATA", "RLIMIT_AS")}
     return {name: size for name, size in limits.items() if size != resource.RLIM_INFINITY}
+
+
+def available_memory() -> int:
+    """What is left now of the machine's memory and of each control group's limit, whichever is least.
+
+    Cached files count as available, since Linux drops them when it needs to. Files on tmpfs do not.
+    """
+    found = re.search(r"(?m)^MemAvailable: *(\d+) kB", _text(_MACHINE_MEMORY))
+    left = [int(found[1]) * 1024 if found else _physical_memory()]
+    for folder in _cgroup_folders():
+        counters = dict(re.findall(r"(?m)^(\w+) (\d+)$", _text(folder / "memory.stat")))
+        names = ("anon", "shmem") if "anon" in counters else ("total_rss", "total_shmem")  # version 2, or 1
+        used = sum(int(counters.get(name, 0)) for name in names)
+        left += [limit.size - used for limit in _limits_in(folder)]
+    return min(left)
+
+
+def is_tmpfs(path: Path) -> bool:
+    """Whether files at `path`, which need not exist yet, are kept in memory."""
+    for folder in (path, *path.absolute().parents):
+        with suppress(OSError):
+            device = folder.stat().st_dev
+            mount = rf"(?m)^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (tmpfs|ramfs|devtmpfs) "
+            return bool(re.search(mount, _text(_OWN_PROCESS / "mountinfo")))
+    return False
 
 
 def oom_kills() -> int:
@@ -63,11 +90,10 @@ def _physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _cgroup_limits() -> Iterator[Limit]:
-    for folder in _cgroup_folders():
-        for name, pattern in _CGROUP_LIMITS.items():
-            if found := re.search(pattern, _text(folder / name)):
-                yield Limit(int(found[1]), f"the limit in {folder / name}")
+def _limits_in(folder: Path) -> Iterator[Limit]:
+    for name, pattern in _CGROUP_LIMITS.items():
+        if found := re.search(pattern, _text(folder / name)):
+            yield Limit(int(found[1]), f"the limit in {folder / name}")
 
 
 def _cgroup_folders() -> Iterator[Path]:

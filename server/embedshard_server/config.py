@@ -25,6 +25,7 @@ class ShardConfig:
     device: str = "cpu"  # or "cuda:N"
     shards_on_device: int = 1  # how many shards share the device's memory
     memory_budget: int | None = None  # bytes of the device's memory for this shard; None takes a fair share
+    memory_of_others: int = 0  # bytes of the host's memory that other programs held when the server started
     optimizer_modules: tuple[str, ...] = ()  # importable names or paths of Python files
     data_dir: str | None = None  # this shard's own folder in the data folder; None keeps its state in memory
     checkpoint_dir: str = CHECKPOINT_DIR  # a folder or an fsspec URL

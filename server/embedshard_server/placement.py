@@ -11,6 +11,8 @@ from embedshard.checkpoints.place import Place
 from embedshard.errors import Error, InvalidArgument
 from embedshard_server import ulimits
 from embedshard_server.config import CHECKPOINT_DIR, MAX_SHARDS, ShardConfig, check_shard_count
+from embedshard_server.devices.memory_plan import memory_of_others
+from embedshard_server.durability import tmpfs
 from embedshard_server.durability.folder import DataFolder
 from embedshard_server.gpu_probe import find_gpus
 from embedshard_server.machines import Machines
@@ -61,6 +63,7 @@ def place_shards(
     tokens = security.token_fields(host, data.path if data else None, alone=machines.count == 1)
     if data:
         data.use(len(placed), machines.rank, machines.count)
+    others = memory_of_others(tmpfs.Folders(data.path if data else None, checkpoints).used())
     first = machines.rank * len(placed)
     cluster_id = data.cluster_id if data else uuid.uuid4().hex
     return [
@@ -73,6 +76,7 @@ def place_shards(
             device=device,
             shards_on_device=placed.count(device),
             memory_budget=budget,
+            memory_of_others=others,
             optimizer_modules=tuple(os.fspath(module) for module in modules),
             data_dir=str(data.shard_path(first + index)) if data else None,
             checkpoint_dir=checkpoints,

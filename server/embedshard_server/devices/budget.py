@@ -8,12 +8,16 @@ from embedshard_server.sizes import format_size
 
 
 class Budget:
-    """`available` is the most that can be taken safely, for memory that is handed out whether or not it exists."""
+    """`available` is the most that can be taken safely, for memory that is handed out whether or not it exists.
 
-    def __init__(self, limit: int, what: str, available: int = 2**63) -> None:
+    `earlier_limit` is how high the limit may have been at an earlier start, when other programs held less memory.
+    """
+
+    def __init__(self, limit: int, what: str, available: int = 2**63, earlier_limit: int = 0) -> None:
         self.limit = limit
         self.used = self._overdraft = 0
         self._what, self._available = what, available
+        self._earlier_limit = earlier_limit
 
     @contextmanager
     def overdraft(self) -> Iterator[None]:
@@ -22,7 +26,8 @@ class Budget:
         The budget may be smaller than when they were written. And a folder of format 1 can hold two budgets of rows,
         since writes could take the memory that a restore needed.
         """
-        self._overdraft = max(min(self.limit * 5 // 4, self._available - self.limit), 0)
+        most = min(max(self.limit, self._earlier_limit) * 9 // 4, self._available)
+        self._overdraft = max(most - self.limit, 0)
         try:
             yield
         finally:

@@ -54,7 +54,12 @@ class CpuDevice:
         self.name = "cpu"
         self.model = platform.machine()
         self.memory = host_memory()
-        self.budget = Budget(budget or plan.default_budget, "memory", plan.recovery_budget)
+        self.budget = Budget(
+            budget or plan.default_budget,
+            "memory",
+            plan.recovery_budget,
+            0 if budget else plan.unshared_budget,
+        )
 
     def compile(self, kernel: Kernel, variant: Variant) -> Kernel:
         return for_cpu.build(kernel, variant)

@@ -5,11 +5,13 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from embedshard.errors import Error, Full, Unavailable
+from embedshard.memory_limits import is_tmpfs
 from embedshard.wire import storage_pb2 as stored
-from embedshard_server.durability import disk, frames
+from embedshard_server.durability import disk, frames, tmpfs
 from embedshard_server.durability.folder import ShardFolder
 from embedshard_server.durability.frame_writer import FrameWriter
 from embedshard_server.durability.frames import FRAME_BYTES, Mark
@@ -152,7 +154,8 @@ class Log(NoLog):
             try:
                 for number in numbers:
                     title = frames.segment_title(folder.head, number)
-                    disk.write_file(folder.segment(number), title, size=self._segment_bytes)
+                    with tmpfs.room_for(folder.segment(number), self._segment_bytes):
+                        disk.write_file(folder.segment(number), title, size=self._segment_bytes)
                 if numbers:
                     folder.update(end_segment=numbers.stop, durable=self._writer.synced)
                     self.is_full = False
@@ -163,6 +166,8 @@ class Log(NoLog):
                 if not isinstance(error, Full):  # no record is harmed, so the writer may try again
                     raise Unavailable(f"its log cannot grow: {error}") from None
                 self.is_full = self._free() < _room(0) + self._reserve
+                if is_tmpfs(Path(folder.root)):  # the error says what takes the room
+                    raise
                 raise Full(
                     f"the disk is full: the log in {folder.location} cannot grow; free some space"
                 ) from None

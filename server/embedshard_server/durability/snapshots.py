@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import shutil
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -10,7 +9,7 @@ from contextlib import ExitStack, suppress
 from embedshard.checkpoints.place import MANIFEST
 from embedshard.errors import Error, Unavailable
 from embedshard.wire import storage_pb2 as stored
-from embedshard_server.durability import forgotten, row_files
+from embedshard_server.durability import forgotten, row_files, tmpfs
 from embedshard_server.durability.folder import ShardFolder
 from embedshard_server.durability.log import Log
 from embedshard_server.durability.row_files import RowWriter
@@ -72,7 +71,7 @@ class Snapshots:
         segment = self._folder.head.segment_bytes
         return (
             grown >= max(tables // 2, 2 * segment)
-            and shutil.disk_usage(self._folder.root).free < 2 * tables + 8 * segment
+            and tmpfs.free_bytes(self._folder.root) < 2 * tables + 8 * segment
         )
 
     def _take(self) -> None:

@@ -14,7 +14,7 @@ from embedshard.checkpoints.documents import encode_document
 from embedshard.checkpoints.place import Fetch, Place
 from embedshard.errors import StorageError
 from embedshard.wire import storage_pb2 as stored
-from embedshard_server.durability import disk
+from embedshard_server.durability import disk, tmpfs
 from embedshard_server.durability.buffers import Buffers
 
 _FOLDER_ATTEMPTS = 5
@@ -30,7 +30,8 @@ class Storage(Place):
         with self.trying("write", folder, path):
             if self.local:
                 target = Path(self.path(folder, path))
-                _write_with_folders(target, data)
+                with tmpfs.room_for(target, len(data)):
+                    _write_with_folders(target, data)
             else:
                 self.fs.pipe_file(self.path(folder, path), bytes(data))
         return file

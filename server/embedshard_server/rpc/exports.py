@@ -4,7 +4,6 @@ A capture keeps the old value of each row that is written before it has been sen
 take too much memory. So when a reader falls behind, a thread moves them to a temporary file.
 """
 
-import shutil
 import tempfile
 import threading
 from collections import deque
@@ -15,7 +14,7 @@ from typing import IO
 
 from embedshard.errors import Error, Full, Unavailable
 from embedshard.wire import embedshard_pb2 as pb
-from embedshard_server.durability import disk
+from embedshard_server.durability import disk, tmpfs
 from embedshard_server.rpc.catalog import Catalog
 from embedshard_server.store.capture import Capture
 from embedshard_server.store.plan import Table
@@ -125,7 +124,7 @@ class _Replies:
     def _append(self, reply: bytes) -> None:
         folder = Path(self._folder or tempfile.gettempdir())
         with disk.writing(folder):
-            if self._spilled + len(reply) > shutil.disk_usage(folder).free:  # the log needs room too
+            if self._spilled + len(reply) > tmpfs.free_bytes(folder):  # the log needs room too
                 raise Full(
                     f"the export fell behind the table's writes, and its rows would take over half of the free "
                     f"space in {folder}; free some space, or export while fewer rows are written"

@@ -18,7 +18,7 @@ from embedshard_server.config import ShardConfig
 from embedshard_server.devices import open_device
 from embedshard_server.devices.budget import Budget
 from embedshard_server.devices.memory_plan import plan_memory
-from embedshard_server.durability import history
+from embedshard_server.durability import history, tmpfs
 from embedshard_server.durability.checkpoint_folder import CheckpointFolder
 from embedshard_server.durability.folder import ShardFolder
 from embedshard_server.durability.log import Log
@@ -58,9 +58,17 @@ class Shard:
     def __init__(self, config: ShardConfig) -> None:
         self._config = config
         on_cpu = config.device == "cpu"
-        memory = plan_memory(
-            len(config.neighbours), config.memory_budget if on_cpu else None, on_gpu=not on_cpu
+        folders = tmpfs.Folders(
+            Path(config.data_dir).parent if config.data_dir else None, config.checkpoint_dir
         )
+        memory = plan_memory(
+            len(config.neighbours),
+            config.memory_budget if on_cpu else None,
+            on_gpu=not on_cpu,
+            others=config.memory_of_others,
+            tmpfs_copies=folders.copies,
+        )
+        tmpfs.set_quota(folders, memory.files * len(config.neighbours))
         device = open_device(config.device, config.shards_on_device, config.memory_budget, memory)
         self.device = (
             device.name if on_cpu else f"{device.name} ({device.model}, {format_size(device.memory)})"
@@ -68,7 +76,12 @@ class Shard:
         host_budget = (
             device.budget
             if on_cpu
-            else Budget(memory.default_budget, "host memory for its index", memory.recovery_budget)
+            else Budget(
+                memory.default_budget,
+                "host memory for its index",
+                memory.recovery_budget,
+                memory.unshared_budget,
+            )
         )
         owners = deal_buckets(config.shards)
         self._rules = load_rules(config.optimizer_modules)
