@@ -319,3 +319,27 @@ def test_files_on_tmpfs_get_room_and_are_refused_before_they_exceed_the_memory(t
         assert files + rows * 256 < (900 - 384) * MIB
         client.delete_checkpoint("more-0")
         assert client.checkpoint("last").rows == rows
+
+
+@pytest.mark.parametrize(
+    ("command", "limits", "named"),
+    [
+        ("serve", {"RLIMIT_DATA": 100 * MIB}, "(ulimit -d) is 100 MiB"),
+        ("demo", {"RLIMIT_AS": 300 * MIB}, "(ulimit -v) is 300 MiB"),
+        ("serve", {"RLIMIT_STACK": GIB, "RLIMIT_AS": 8 * GIB}, "lower ulimit -s"),
+    ],
+)
+def test_ulimit_too_low_for_the_imports_is_named_in_one_line(tmp_path, command, limits, named):
+    with python(*under_ulimits(**limits), *EMBEDSHARD, command, cwd=tmp_path) as process:
+        (line,) = process.communicate(timeout=60)[1].splitlines()
+    assert process.returncode == 1 and line.startswith("embedshard: ") and named in line
+
+
+def test_work_that_gets_no_thread_names_the_ulimit_and_a_way_out():
+    script = (
+        "from embedshard_server.failures import contained\n"
+        "with contained('a job'): raise RuntimeError('cannot start new thread')"
+    )
+    with python(*under_ulimits(RLIMIT_DATA=4 * GIB), "-c", script, OPENBLAS_NUM_THREADS="1") as process:
+        error = process.communicate(timeout=60)[1].splitlines()[-1]
+    assert "(ulimit -d) is 4096 MiB" in error and "raise the limit, connect fewer clients" in error

@@ -13,6 +13,11 @@ def main() -> None:
     serving = sys.argv[1:2] == ["serve"]
     sys.unraisablehook = _repeat_interrupt
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it adds lines of its own when a shard stops
+    if sys.platform == "linux" and sys.argv[1:2] in (["serve"], ["demo"], ["reshard"]):
+        from embedshard_server.ulimits import shortage
+
+        if message := shortage():  # before NumPy and numba fail to load, with errors that hide the cause
+            sys.exit(f"embedshard: {message}")
     try:
         for number in _STOP_SIGNALS:  # both unwind the stack, so that every command stops what it has started
             signal.signal(number, signal.default_int_handler)
