@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -19,11 +20,21 @@ FAILURES = 12  # of a client, before its server appears
 @pytest.fixture
 def failures(monkeypatch):
     """Why each attempt to reach a shard has failed. The grace for a shard that has died is over at once."""
-    seen, failed = [], endpoint.Endpoint.failed
+    seen, own = [], weakref.WeakSet()  # a client that an earlier test left open may still be trying too
+    create, failed = endpoint.Endpoint.__init__, endpoint.Endpoint.failed
+
+    def creating(self, *arguments, **options):
+        own.add(self)
+        create(self, *arguments, **options)
+
+    def failing(self, error):
+        if self in own:
+            seen.append(str(error))
+        failed(self, error)
+
     monkeypatch.setattr(endpoint, "GRACE", 0)
-    monkeypatch.setattr(
-        endpoint.Endpoint, "failed", lambda self, error: (seen.append(str(error)), failed(self, error))
-    )
+    monkeypatch.setattr(endpoint.Endpoint, "__init__", creating)
+    monkeypatch.setattr(endpoint.Endpoint, "failed", failing)
     return seen
 
 
