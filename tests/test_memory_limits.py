@@ -249,7 +249,8 @@ def test_only_kills_by_the_oom_killer_count_as_failures_and_each_names_the_limit
 def test_available_memory_leaves_out_what_linux_cannot_reclaim(control_group, monkeypatch, statistics):
     (control_group / "memory.stat").write_text(statistics)
     monkeypatch.setattr(memory_limits, "_MACHINE_MEMORY", control_group / "meminfo")
-    for machine, expected in ((8 * GIB, 2 * GIB - 800 * MIB), (GIB, GIB)):
+    monkeypatch.setattr(memory_limits, "_physical_memory", lambda: 1500 * MIB)
+    for machine, expected in ((8 * GIB, 2 * GIB - 800 * MIB), (GIB, GIB), (MIB, 750 * MIB)):
         (control_group / "meminfo").write_text(f"MemFree: 1 kB\nMemAvailable:   {machine // 1024} kB\n")
         assert memory_limits.available_memory() == expected
 
@@ -258,12 +259,10 @@ def test_available_memory_leaves_out_what_linux_cannot_reclaim(control_group, mo
 @pytest.mark.parametrize(("limit", "shards", "others"), [(1500 * MIB, 1, 700 * MIB), (64 * GIB, 8, 20 * GIB)])
 def test_rows_writes_and_files_fit_beside_other_programs(limited, limit, shards, others, copies):
     limited(limit)
-    default = plan_memory(shards, others=others, tmpfs_copies=copies)
-    assert default.files >= copies * default.default_budget
-    for budget in (None, MIB, plan_memory(shards, others=others).default_budget):
-        plan = plan_memory(shards, budget, others=others, tmpfs_copies=copies)
-        shard = (budget or plan.default_budget) + 2 * plan.largest_write + plan.files + 175 * MIB
-        assert plan.largest_write > 0 and others + shards * shard + 160 * MIB < limit
+    plan = plan_memory(shards, others=others, tmpfs_copies=copies)
+    assert plan.files >= copies * plan.default_budget
+    shard = plan.default_budget + 2 * plan.largest_write + plan.files + 175 * MIB
+    assert plan.largest_write > 0 and others + shards * shard + 160 * MIB < limit
 
 
 @pytest.fixture
@@ -290,7 +289,9 @@ def fill(client):
     return len(table)
 
 
-def test_default_budget_leaves_out_the_callers_memory_and_a_fuller_folder_still_opens(tmp_path, small_job):
+def test_default_budget_leaves_out_the_callers_memory_and_a_fuller_folder_still_opens(
+    tmp_path, small_job, capfd
+):
     with es.local(devices="cpu", data_dir=tmp_path / "data") as server, es.connect(server.address) as client:
         rows = fill(client)
     (small_job / "memory.stat").write_text(f"anon {330 * MIB}\n")
@@ -298,6 +299,22 @@ def test_default_budget_leaves_out_the_callers_memory_and_a_fuller_folder_still_
         assert len(client.table("t")) == rows
     with es.local(devices="cpu") as server, es.connect(server.address) as client:
         assert 0 < fill(client) < rows / 4
+    assert "since other programs hold 266" in capfd.readouterr().err
+
+
+def test_a_given_budget_overrules_the_room_for_other_programs_and_tmpfs(tmp_path, small_job):
+    (small_job / "memory.max").write_text(f"{2 * GIB}\n")
+    (small_job / "memory.stat").write_text(f"anon {1900 * MIB}\nshmem 0\n")
+    device = tmp_path.stat().st_dev
+    with open(small_job / "mountinfo", "a") as mounts:
+        mounts.write(f"3 1 {os.major(device)}:{os.minor(device)} / {tmp_path} rw - tmpfs tmpfs rw\n")
+    with (
+        es.local(devices="cpu", data_dir=tmp_path / "data", memory_budget="1GiB") as server,
+        es.connect(server.address) as client,
+    ):
+        table = client.create_table("t", 64)
+        table.assign(np.arange(2**16), np.ones((2**16, 64)))
+        assert len(table) == 2**16
 
 
 def test_files_on_tmpfs_get_room_and_are_refused_before_they_exceed_the_memory(tmp_path, small_job):

@@ -51,10 +51,11 @@ def process_limits() -> dict[str, int]:
 def available_memory() -> int:
     """What is left now of the machine's memory and of each control group's limit, whichever is least.
 
-    Cached files count as available, since Linux drops them when it needs to. Files on tmpfs do not.
+    Cached files count as available, since Linux drops them when it needs to. Files on tmpfs do not. Half of the
+    machine always counts, since its reading leaves out swap and ZFS's cache, and on a desktop is soon out of date.
     """
     found = re.search(r"(?m)^MemAvailable: *(\d+) kB", _text(_MACHINE_MEMORY))
-    left = [int(found[1]) * 1024 if found else _physical_memory()]
+    left = [max(int(found[1]) * 1024, _physical_memory() // 2) if found else _physical_memory()]
     for folder in _cgroup_folders():
         counters = dict(re.findall(r"(?m)^(\w+) (\d+)$", _text(folder / "memory.stat")))
         names = ("anon", "shmem") if "anon" in counters else ("total_rss", "total_shmem")  # version 2, or 1

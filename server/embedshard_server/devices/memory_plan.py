@@ -61,8 +61,6 @@ def plan_memory(
     # The rows take at most three quarters of their share, and so does each copy of them.
     room = _without_buffers(min(whole, max(free * 4 // (4 + 3 * tmpfs_copies), _LEAST_ROOM)))
     default = room * 3 // 4
-    if budget and budget > default:  # it takes from the files first, and then from the writes
-        room = max(min(budget * 4 // 3, _without_buffers(min(whole, free))), budget * 16 // 15)
     # Half of the rest is for one large write. Small writes, the log, a snapshot and a checkpoint get an eighth each.
     rest = room - max(default, budget or 0)
     return MemoryPlan(

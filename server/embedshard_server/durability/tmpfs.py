@@ -71,7 +71,7 @@ def room_for(path: Path, size: int) -> Iterator[None]:
             raise Full(
                 f"there is no room for {path}: it is on tmpfs, whose files take memory, and the server's files there "
                 f"have {format_size(used)} of the {format_size(quota)} that its rows leave; delete checkpoints, "
-                "move the folder to a disk, lower --memory-budget or allow more memory"
+                "move the folder to a disk, or allow more memory"
             )
         yield
 

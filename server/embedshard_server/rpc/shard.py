@@ -17,7 +17,7 @@ from embedshard.wire.endpoint import SERVICE, TRANSPORT_OPTIONS
 from embedshard_server.config import ShardConfig
 from embedshard_server.devices import open_device
 from embedshard_server.devices.budget import Budget
-from embedshard_server.devices.memory_plan import plan_memory
+from embedshard_server.devices.memory_plan import MemoryPlan, plan_memory
 from embedshard_server.durability import history, tmpfs
 from embedshard_server.durability.checkpoint_folder import CheckpointFolder
 from embedshard_server.durability.folder import ShardFolder
@@ -48,8 +48,29 @@ from embedshard_server.sizes import format_size
 from embedshard_server.store.store import Store, deal_buckets
 
 _PEER_TIMEOUT = 60.0
+_SMALL_BUDGET = 2**28
 # Seconds for clients to acknowledge a stop. gRPC ends other connections with an error, which clients print.
 _STOP_GRACE = 0.1
+
+
+def _plan(config: ShardConfig) -> MemoryPlan:
+    """An operator who gives a budget has allowed for other programs, and for folders on tmpfs."""
+    sharers, on_gpu = len(config.neighbours), config.device != "cpu"
+    if config.memory_budget:
+        return plan_memory(sharers, None if on_gpu else config.memory_budget, on_gpu=on_gpu)
+    folders = tmpfs.Folders(Path(config.data_dir).parent if config.data_dir else None, config.checkpoint_dir)
+    plan = plan_memory(sharers, on_gpu=on_gpu, others=config.memory_of_others, tmpfs_copies=folders.copies)
+    tmpfs.set_quota(folders, plan.files * sharers)
+    is_small = plan.default_budget < min(_SMALL_BUDGET, plan.unshared_budget // 2)
+    if is_small and config.index == config.neighbours[0]:
+        logging.getLogger("embedshard").warning(
+            "each shard's budget of host memory is only %s, since other programs hold %s%s; "
+            "--memory-budget overrules that",
+            format_size(plan.default_budget),
+            format_size(config.memory_of_others),
+            " and the server has folders on tmpfs" if folders.copies else "",
+        )
+    return plan
 
 
 class Shard:
@@ -58,17 +79,7 @@ class Shard:
     def __init__(self, config: ShardConfig) -> None:
         self._config = config
         on_cpu = config.device == "cpu"
-        folders = tmpfs.Folders(
-            Path(config.data_dir).parent if config.data_dir else None, config.checkpoint_dir
-        )
-        memory = plan_memory(
-            len(config.neighbours),
-            config.memory_budget if on_cpu else None,
-            on_gpu=not on_cpu,
-            others=config.memory_of_others,
-            tmpfs_copies=folders.copies,
-        )
-        tmpfs.set_quota(folders, memory.files * len(config.neighbours))
+        memory = _plan(config)
         device = open_device(config.device, config.shards_on_device, config.memory_budget, memory)
         self.device = (
             device.name if on_cpu else f"{device.name} ({device.model}, {format_size(device.memory)})"
