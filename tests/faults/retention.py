@@ -187,6 +187,7 @@ class Survivor(Worker):
             for push in range(count):
                 if push == count // 2:  # from here on, one shard's pushes stay in the client
                     self._random.choice(connection.links)._is_due = lambda _: False
+                    connection.check = connection.check_open  # after a refusal, it would wait for that shard
                 gradients = np.zeros((len(self._tallies), EXACT["width"]))
                 gradients[:, push] = -1
                 table.push(self._tallies, gradients)
